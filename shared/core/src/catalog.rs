@@ -1,0 +1,102 @@
+//! Facts about instance types, from the table that `scripts/refresh_catalog.py` writes.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+use crate::kubernetes::Resources;
+use crate::units::GpuCount;
+
+const MIB: u64 = 1 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Architecture {
+    X86_64,
+    Arm64,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct InstanceType {
+    pub name: String,
+    pub architecture: Architecture,
+    pub vcpus: u32,
+    pub memory_mib: u64,
+    pub max_pods: u64,
+    pub nvidia_gpus: GpuCount,
+    /// The hourly list price in us-east-1, where the table has one.
+    on_demand_usd: Option<f64>,
+}
+
+static CATALOG: LazyLock<BTreeMap<String, InstanceType>> = LazyLock::new(|| {
+    csv::Reader::from_reader(include_bytes!("../data/instance_types.csv").as_slice())
+        .into_deserialize::<InstanceType>()
+        .map(|row| row.expect("the built-in instance type table is well formed"))
+        .map(|row| (row.name.clone(), row))
+        .collect()
+});
+
+pub fn lookup(name: &str) -> Option<&'static InstanceType> {
+    CATALOG.get(name)
+}
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    CATALOG.keys().map(String::as_str)
+}
+
+impl InstanceType {
+    /// The list price, or an estimate from size that is good enough to rank types by.
+    pub fn hourly_usd(&self) -> f64 {
+        self.on_demand_usd.unwrap_or_else(|| {
+            let memory_gib = self.memory_mib as f64 / 1024.0;
+            0.034 * f64::from(self.vcpus) + 0.0035 * memory_gib + 4.0 * f64::from(self.nvidia_gpus.0)
+        })
+    }
+
+    /// What the kubelet will offer to pods, after the reservations that EKS images make.
+    pub fn allocatable(&self, disk_gib: u32) -> Resources {
+        let vcpus = u64::from(self.vcpus);
+        // 6% of the first core, 1% of the second, 0.5% of the next two and 0.25% of the rest.
+        let reserved_millis = 60
+            + 10 * (vcpus - 1).min(1)
+            + 5 * vcpus.saturating_sub(2).min(2)
+            + (5 * vcpus.saturating_sub(4)).div_ceil(2);
+        // The kernel sees less than the advertised memory. Guessing low never launches a node that is too small.
+        let visible_mib = self.memory_mib * 925 / 1000;
+        let reserved_mib = 255 + 11 * self.max_pods + 100;
+        Resources {
+            cpu_millis: vcpus * 1000 - reserved_millis,
+            memory_bytes: visible_mib.saturating_sub(reserved_mib) * MIB,
+            // A tenth is the eviction threshold; the rest is the kubelet's reservation and the file system's own.
+            storage_bytes: (u64::from(disk_gib) * 9 / 10).saturating_sub(2) * 1024 * MIB,
+            gpus: u64::from(self.nvidia_gpus.0),
+            pods: self.max_pods,
+            extended: BTreeMap::new(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fractional_gpu_counts_as_one() {
+        assert_eq!(lookup("g6f.xlarge").unwrap().nvidia_gpus, GpuCount(1));
+    }
+
+    #[test]
+    fn cpu_reservations_follow_the_eks_tiers() {
+        let millis = |name| lookup(name).unwrap().allocatable(200).cpu_millis;
+        assert_eq!(
+            [millis("m5.large"), millis("g5.xlarge"), millis("g5.2xlarge"), millis("p4d.24xlarge")],
+            [1930, 3920, 7910, 95690]
+        );
+    }
+
+    #[test]
+    fn every_row_gives_room_and_a_price() {
+        assert!(CATALOG.values().all(|row| row.allocatable(100).cpu_millis > 0 && row.hourly_usd() > 0.0));
+    }
+}

@@ -1,0 +1,101 @@
+//! What one pass hands to the next: intent, timers and recent trouble. Everything else is observed afresh.
+//!
+//! Only instances in transition have entries, so this stays small for a large cluster at rest.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::pool::Shape;
+use crate::reason::{DrainCause, Trouble};
+use crate::time::Timestamp;
+use crate::units::{InstanceId, PoolName};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    pub pools: BTreeMap<PoolName, PoolMemory>,
+    pub groups: BTreeMap<String, GroupMemory>,
+    /// Instances under notice, with the number of tries at freeing each one's slot.
+    pub noticed: BTreeMap<InstanceId, u32>,
+    pub unready_since: BTreeMap<InstanceId, Timestamp>,
+    pub idle_since: BTreeMap<InstanceId, Timestamp>,
+    /// Nodes whose replacement has been asked for, and since when.
+    pub moves: BTreeMap<InstanceId, Timestamp>,
+    pub drains: BTreeMap<InstanceId, Drain>,
+    /// Nodes left alone for a while, after a move or a drain ran out of time.
+    pub spared_until: BTreeMap<InstanceId, Timestamp>,
+    /// By pod uid.
+    pub doubts: BTreeMap<String, Doubt>,
+    /// Pods were waiting on a limit, which is recorded once rather than on every pass.
+    pub at_limit: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PoolMemory {
+    pub intent: Option<Intent>,
+    pub unfilled: Option<Unfilled>,
+    pub setback: Option<Setback>,
+    /// Setbacks other than shortage since a node last came up. Each doubles the wait.
+    pub strikes: u32,
+    /// Rounds spent so far on lowering desired.
+    pub lowering_rounds: u32,
+    /// When scale-in protection was last asked for.
+    pub protected_at: Option<Timestamp>,
+    /// Since when it has had more instances than desired.
+    pub surplus_since: Option<Timestamp>,
+}
+
+/// A desired size that was committed but has not been seen in AWS. It is charged as if it had.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Intent {
+    pub desired: u32,
+    pub sent_at: Timestamp,
+    pub attempts: u32,
+}
+
+/// A request that Auto Scaling has not filled.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Unfilled {
+    pub since: Timestamp,
+    pub progress_at: Timestamp,
+    pub members: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Setback {
+    pub at: Timestamp,
+    pub trouble: Trouble,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GroupMemory {
+    /// When it first had a usable pool. `desired_size` holds for a while from then.
+    pub started_at: Option<Timestamp>,
+    /// When the request was made that began the current run of Spot failures.
+    pub spot_search_since: Option<Timestamp>,
+    /// When pods first found every Spot pool out. `fallback_after` counts from here.
+    pub spot_out_since: Option<Timestamp>,
+    /// Its nodes by shape when Kubernetes last answered: what failover restores while it does not.
+    pub last_known: Option<Vec<(Shape, u32)>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Drain {
+    pub cause: DrainCause,
+    /// The node, if this drain is what cordons it.
+    pub cordoned_node: Option<String>,
+    pub since: Timestamp,
+    pub cordon_seen_at: Option<Timestamp>,
+    pub terminated_at: Option<Timestamp>,
+}
+
+/// A pod that seems to fit a Ready node, yet the scheduler leaves it pending.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Doubt {
+    pub since: Timestamp,
+    /// `group/zone` pairs where even an empty node did not take it.
+    pub ruled_out: BTreeSet<String>,
+}

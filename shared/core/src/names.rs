@@ -1,0 +1,37 @@
+//! The names, tags and labels by which Spotfall knows its own.
+
+use sha2::{Digest, Sha256};
+
+/// On a cluster, its owner's consent. On anything else, the mark of what Spotfall made. The value is the deployment's name.
+pub const MANAGED_BY_TAG: &str = "spotfall:managed-by";
+pub const CLUSTER_TAG: &str = "spotfall:cluster";
+pub const POOL_TAG: &str = "spotfall:pool";
+pub const GROUP_TAG: &str = "spotfall:group";
+pub const ZONE_TAG: &str = "spotfall:zone";
+
+/// Tells a cordon of ours from a person's, so that only ours is ever lifted.
+pub const CORDON_ANNOTATION: &str = "spotfall/cordoned";
+/// `gpu` or `cpu`. The device plugin selects on it, so specs cannot override it.
+pub const NODE_KIND_LABEL: &str = "spotfall/node";
+pub const INSTANCE_TYPE_LABEL: &str = "node.kubernetes.io/instance-type";
+pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
+
+pub const POOL_PREFIX: &str = "spotfall-";
+pub const CPU_GROUP: &str = "cpu";
+
+/// Twelve hex digits that are the same in every release: they are part of resource names.
+pub fn fingerprint(parts: &[&str]) -> String {
+    Sha256::digest(parts.join("\n"))[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// `text` cut to `limit`, in the characters that every AWS name allows.
+pub fn slug(text: &str, limit: usize) -> String {
+    text.chars().take(limit).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect()
+}
+
+pub fn is_cluster_name(name: &str) -> bool {
+    name.len() <= 100
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_')
+}

@@ -1,0 +1,84 @@
+//! Whether a node's pods may be moved by choice.
+
+use std::collections::BTreeMap;
+
+use super::draft::Draft;
+use super::survey::{BOOT_TIMEOUT, Machine, Survey};
+use crate::kubernetes::{ClusterView, DisruptionBudget, Owner, Placement};
+use crate::reason::Blocker;
+
+/// At most one in this many of a workload's pods is moved at a time, whatever its budget allows.
+const MOVING_SHARE: u32 = 4;
+
+pub(super) struct Disruptions<'a> {
+    /// Each budget, with what it allows after the drains under way.
+    budgets: Vec<(&'a DisruptionBudget, u32)>,
+    workloads: BTreeMap<&'a str, Replicas>,
+}
+
+#[derive(Default)]
+struct Replicas {
+    total: u32,
+    disturbed: u32,
+}
+
+pub(super) fn pod_that_must_stay(machine: &Machine) -> Option<Blocker> {
+    machine.evictable().find_map(|pod| match (pod.protected_by, &pod.owner) {
+        (Some(by), _) => Some(Blocker::Protected { pod: pod.full_name(), by: by.to_owned() }),
+        (None, Owner::Nobody) => Some(Blocker::NoController { pod: pod.full_name() }),
+        (None, Owner::Node | Owner::Controller(_)) => None,
+    })
+}
+
+impl<'a> Disruptions<'a> {
+    pub fn new(survey: &Survey<'a>, view: &'a ClusterView, draft: &Draft) -> Self {
+        let mut workloads = BTreeMap::<_, Replicas>::new();
+        for pod in view.pods.iter().filter(|pod| matches!(pod.placement, Placement::Bound(_))) {
+            let Some(controller) = pod.controller() else { continue };
+            let replicas = workloads.entry(controller).or_default();
+            replicas.total += 1;
+            // A pod that has been failing for long is not about to come up, and waiting for it would never end.
+            replicas.disturbed +=
+                u32::from(!pod.ready && pod.deletion.is_none() && survey.now.since(pod.created_at) < 2 * BOOT_TIMEOUT);
+        }
+        let budgets = view.budgets.iter().map(|budget| (budget, budget.disruptions_allowed)).collect();
+        let mut disruptions = Disruptions { budgets, workloads };
+        for machine in survey.machines.iter().filter(|machine| machine.notice.is_some() || draft.is_draining(machine)) {
+            disruptions.reserve(machine);
+        }
+        disruptions
+    }
+
+    pub fn blocker(&self, machine: &Machine, draft: &Draft) -> Option<Blocker> {
+        let resting = || draft.memory.spared_until.get(machine.id).map(|&until| Blocker::Resting { until });
+        let spent_budget = || {
+            let (budget, _) = self
+                .budgets
+                .iter()
+                .find(|(budget, left)| *left == 0 && machine.evictable().any(|pod| budget.covers(pod)))?;
+            Some(Blocker::Budget { budget: format!("{}/{}", budget.namespace, budget.name) })
+        };
+        pod_that_must_stay(machine).or_else(spent_budget).or_else(resting)
+    }
+
+    /// Moving a Ready pod while its siblings are starting could take the whole service down.
+    pub fn siblings_starting(&self, machine: &Machine) -> Option<Blocker> {
+        let pod = machine.evictable().filter(|pod| pod.ready).find(|pod| {
+            let replicas = pod.controller().and_then(|controller| self.workloads.get(controller));
+            replicas.is_some_and(|replicas| replicas.disturbed >= (replicas.total / MOVING_SHARE).max(1))
+        })?;
+        Some(Blocker::SiblingsStarting { pod: pod.full_name() })
+    }
+
+    /// Counts the machine's pods as already gone, for the rest of this plan.
+    pub fn reserve(&mut self, machine: &Machine) {
+        for pod in machine.evictable() {
+            for (_, left) in self.budgets.iter_mut().filter(|(budget, _)| budget.covers(pod)) {
+                *left = left.saturating_sub(1);
+            }
+            if let Some(replicas) = pod.controller().and_then(|controller| self.workloads.get_mut(controller)) {
+                replicas.disturbed += 1;
+            }
+        }
+    }
+}

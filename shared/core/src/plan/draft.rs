@@ -1,0 +1,241 @@
+//! A plan while it is being written.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::Plan;
+use super::ledger::{Ledger, Stretch};
+use super::survey::{Machine, PoolView, Stage, Survey};
+use crate::action::{Action, PoolChange};
+use crate::memory::{Drain, GroupMemory, Memory, PoolMemory, Setback};
+use crate::reason::{CallOff, Decision, DrainCause, LaunchCause, Subject, Trouble, Wait, WaitReason};
+use crate::time::{Timestamp, minutes};
+use crate::units::{InstanceId, count};
+
+/// How long a pool is passed over after a setback.
+const COOLDOWN: Duration = minutes(3);
+const MAX_DOUBLINGS: u32 = 4;
+
+pub(super) struct Draft {
+    pub now: Timestamp,
+    pub memory: Memory,
+    pub ledger: Ledger,
+    pub actions: Vec<Action>,
+    pub decisions: Vec<Decision>,
+    pub again: bool,
+    /// New nodes, by pool index and cause.
+    pub launches: Vec<BTreeMap<LaunchCause, u32>>,
+    /// Unfilled slots to give up, by pool index.
+    pub withdrawals: Vec<u32>,
+    /// Pools whose desired size this plan sets. A decrement must not race that.
+    pub resized: BTreeSet<usize>,
+    /// Groups for which this plan found Spot out.
+    pub spot_out: BTreeSet<String>,
+    /// By pool index: members that are not being drained, and how many of those are Ready or being replaced.
+    kept: Vec<Kept>,
+    waits: Vec<Wait>,
+    wake_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Kept {
+    members: u32,
+    ready: u32,
+    moving: u32,
+}
+
+impl Draft {
+    pub fn new(survey: &Survey, mut memory: Memory) -> Draft {
+        forget_what_is_gone(survey, &mut memory);
+        let mut draft = Draft {
+            now: survey.now,
+            memory,
+            ledger: Ledger::charged(survey),
+            actions: Vec::new(),
+            decisions: Vec::new(),
+            again: false,
+            launches: vec![BTreeMap::new(); survey.pools.len()],
+            withdrawals: vec![0; survey.pools.len()],
+            resized: BTreeSet::new(),
+            spot_out: BTreeSet::new(),
+            kept: vec![Kept::default(); survey.pools.len()],
+            waits: Vec::new(),
+            wake_at: None,
+        };
+        for machine in survey.members() {
+            if !draft.is_draining(machine) {
+                draft.count_in(machine);
+            }
+            draft.kept[machine.pool.index].moving += u32::from(draft.is_moving(machine));
+        }
+        draft
+    }
+
+    pub fn finish(mut self) -> Plan {
+        self.memory.pools.retain(|_, pool| *pool != PoolMemory::default());
+        Plan {
+            actions: self.actions,
+            memory: self.memory,
+            decisions: self.decisions,
+            waits: self.waits,
+            usage: self.ledger.groups,
+            again: self.again,
+            wake_at: self.wake_at,
+        }
+    }
+
+    pub fn wait(&mut self, subject: Subject, reason: WaitReason) {
+        self.waits.push(Wait { subject, reason });
+    }
+
+    pub fn wake_at(&mut self, time: Timestamp) {
+        self.wake_at = Some(self.wake_at.map_or(time, |earlier| earlier.min(time)));
+    }
+
+    pub fn wake_in(&mut self, span: Duration) {
+        self.wake_at(self.now + span);
+    }
+
+    /// Whether `time` has come. If not, asks for a wake-up then.
+    pub fn reached(&mut self, time: Timestamp) -> bool {
+        if self.now < time {
+            self.wake_at(time);
+        }
+        self.now >= time
+    }
+
+    pub fn change(&mut self, view: &PoolView, change: PoolChange) {
+        self.actions.push(Action::Scale { pool: view.pool.name.clone(), change });
+    }
+
+    pub fn pool_memory(&mut self, view: &PoolView) -> &mut PoolMemory {
+        self.memory.pools.entry(view.pool.name.clone()).or_default()
+    }
+
+    pub fn group_memory(&mut self, group: &str) -> &mut GroupMemory {
+        self.memory.groups.entry(group.to_owned()).or_default()
+    }
+
+    pub fn set_back(&mut self, view: &PoolView, trouble: Trouble) {
+        let at = self.now;
+        let fresh = self.cooling(view).is_none();
+        let memory = self.pool_memory(view);
+        memory.strikes += u32::from(fresh && trouble.is_lasting());
+        memory.setback = Some(Setback { at, trouble });
+    }
+
+    /// The setback that the pool is being passed over for, and when that ends.
+    pub fn cooling(&self, view: &PoolView) -> Option<(&Trouble, Timestamp)> {
+        let memory = self.memory.pools.get(&view.pool.name)?;
+        let setback = memory.setback.as_ref()?;
+        let base = view.group.map_or(COOLDOWN, |group| group.return_after.min(COOLDOWN));
+        let doublings =
+            if setback.trouble.is_lasting() { memory.strikes.saturating_sub(1).min(MAX_DOUBLINGS) } else { 0 };
+        let until = setback.at + base * (1 << doublings);
+        (self.now < until).then_some((&setback.trouble, until))
+    }
+
+    pub fn launch(&mut self, view: &PoolView, cause: LaunchCause) {
+        *self.launches[view.index].entry(cause).or_default() += 1;
+        self.ledger.add(view, 1);
+    }
+
+    pub fn launched(&self, view: &PoolView) -> u32 {
+        self.launches[view.index].values().sum()
+    }
+
+    /// Unfilled slots that still stand.
+    pub fn awaited(&self, view: &PoolView) -> u32 {
+        view.unfilled() - self.withdrawals[view.index]
+    }
+
+    /// The nodes that the pool will have once everything under way is done.
+    pub fn staying(&self, view: &PoolView) -> u32 {
+        self.kept[view.index].members + self.awaited(view) + self.launched(view)
+    }
+
+    /// The group's size once everything under way is done, moves included.
+    pub fn size(&self, survey: &Survey, group: &str) -> u32 {
+        survey.pools_of(group).map(|view| self.staying(view) - self.kept[view.index].moving).sum()
+    }
+
+    pub fn ready(&self, survey: &Survey, group: &str) -> u32 {
+        survey.pools_of(group).map(|view| self.kept[view.index].ready).sum()
+    }
+
+    pub fn moving(&self, survey: &Survey, group: &str) -> u32 {
+        survey.pools_of(group).map(|view| self.kept[view.index].moving).sum()
+    }
+
+    /// How far the limits stretch for the moves under way.
+    pub fn stretch(&self, survey: &Survey, view: &PoolView) -> Stretch {
+        Stretch { group: self.moving(survey, &view.pool.group) > 0, cluster: !self.memory.moves.is_empty() }
+    }
+
+    pub fn is_draining(&self, machine: &Machine) -> bool {
+        self.memory.drains.contains_key(machine.id)
+    }
+
+    pub fn is_moving(&self, machine: &Machine) -> bool {
+        self.memory.moves.contains_key(machine.id)
+    }
+
+    pub fn drains_for(&self, cause: DrainCause) -> u32 {
+        count(self.memory.drains.values().filter(|drain| drain.cause == cause))
+    }
+
+    pub fn start_move(&mut self, machine: &Machine) {
+        self.memory.moves.insert(machine.id.clone(), self.now);
+        self.kept[machine.pool.index].moving += 1;
+    }
+
+    pub fn end_move(&mut self, machine: &Machine) {
+        if self.memory.moves.remove(machine.id).is_some() {
+            self.kept[machine.pool.index].moving -= 1;
+        }
+    }
+
+    pub fn start_drain(&mut self, machine: &Machine, cause: DrainCause) {
+        self.end_move(machine);
+        let kept = &mut self.kept[machine.pool.index];
+        kept.members -= 1;
+        kept.ready -= u32::from(machine.stage == Stage::Ready);
+        let drain = Drain { cause, cordoned_node: None, since: self.now, cordon_seen_at: None, terminated_at: None };
+        self.memory.drains.insert(machine.id.clone(), drain);
+        self.decisions.push(Decision::Drain {
+            instance: machine.id.clone(),
+            pool: machine.pool.pool.reference(),
+            cause,
+        });
+    }
+
+    pub fn call_off(&mut self, machine: &Machine, why: CallOff) {
+        if self.memory.drains.remove(machine.id).is_some() {
+            self.count_in(machine);
+        }
+        self.end_move(machine);
+        self.memory.idle_since.remove(machine.id);
+        self.decisions.push(Decision::CallOff { instance: machine.id.clone(), why });
+    }
+
+    fn count_in(&mut self, machine: &Machine) {
+        let kept = &mut self.kept[machine.pool.index];
+        kept.members += 1;
+        kept.ready += u32::from(machine.stage == Stage::Ready);
+    }
+}
+
+fn forget_what_is_gone(survey: &Survey, memory: &mut Memory) {
+    let members: BTreeSet<&InstanceId> = survey.members().map(|machine| machine.id).collect();
+    // A terminating instance keeps its drain, so that a stale read of it cannot get it uncordoned.
+    let listed: BTreeSet<&InstanceId> =
+        survey.machines.iter().filter(|machine| machine.notice.is_none()).map(|machine| machine.id).collect();
+    memory.drains.retain(|id, _| listed.contains(id));
+    memory.noticed.retain(|id, _| survey.snapshot.notices.contains_key(id));
+    memory.spared_until.retain(|_, until| survey.now < *until);
+    for timers in [&mut memory.unready_since, &mut memory.idle_since, &mut memory.moves, &mut memory.spared_until] {
+        timers.retain(|id, _| members.contains(id));
+    }
+    memory.pools.retain(|name, _| survey.pools.iter().any(|view| view.pool.name == *name));
+    memory.groups.retain(|name, _| survey.groups.contains_key(name));
+}

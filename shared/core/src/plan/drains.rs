@@ -1,0 +1,129 @@
+//! Takes a node out by name: cordon, read its pods again, evict, terminate.
+
+use std::time::Duration;
+
+use super::disruption::pod_that_must_stay;
+use super::draft::Draft;
+use super::survey::{Machine, Stage, Survey};
+use crate::action::{Action, PodRef, PoolChange};
+use crate::kubernetes::Node;
+use crate::memory::Drain;
+use crate::reason::{CallOff, Decision, DrainCause, WaitReason};
+use crate::time::{minutes, seconds};
+use crate::units::count;
+
+pub(super) const EVICTION_RETRY: Duration = seconds(10);
+/// The scheduler works from a cache, and can still bind a pod just after the cordon.
+const CORDON_SETTLE: Duration = seconds(5);
+const DRAIN_TIMEOUT: Duration = minutes(10);
+pub(super) const REST_AFTER_TIMEOUT: Duration = minutes(30);
+/// Terminating has no idempotency token, and a second call could decrement twice.
+const TERMINATE_RETRY: Duration = seconds(30);
+
+/// The cordon and evictions that `machine` still needs. Unless `at_once`, evictions wait until the cordon shows.
+pub(super) fn drain_action(machine: &Machine, node: &Node, at_once: bool) -> Option<Action> {
+    let cordon = !node.unschedulable;
+    let evict: Vec<_> = machine.evictable().filter(|_| at_once || !cordon).map(PodRef::from).collect();
+    (cordon || !evict.is_empty()).then(|| Action::Drain { node: node.name.clone(), cordon, evict })
+}
+
+/// Calls off each drain whose grounds have gone.
+pub(super) fn review(survey: &Survey, draft: &mut Draft) {
+    for machine in survey.members() {
+        let Some(drain) = draft.memory.drains.get(machine.id) else { continue };
+        let Some(why) = reason_to_stop(machine, drain, survey) else { continue };
+        if why == CallOff::OutOfTime {
+            draft.memory.spared_until.insert(machine.id.clone(), survey.now + REST_AFTER_TIMEOUT);
+        }
+        draft.call_off(machine, why);
+    }
+}
+
+fn reason_to_stop(machine: &Machine, drain: &Drain, survey: &Survey) -> Option<CallOff> {
+    let stuck = survey.now.since(drain.since) >= DRAIN_TIMEOUT && machine.evictable().next().is_some();
+    match drain.cause {
+        DrainCause::Unusable => (machine.stage == Stage::Ready).then_some(CallOff::NoLongerNeeded),
+        DrainCause::Idle if !machine.is_idle() => Some(CallOff::PodArrived),
+        _ if pod_that_must_stay(machine).is_some() => Some(CallOff::PodArrived),
+        _ => stuck.then_some(CallOff::OutOfTime),
+    }
+}
+
+/// Without the pod list, nothing shows that an idle node is still idle.
+pub(super) fn call_off_idle_drains(survey: &Survey, draft: &mut Draft) {
+    for machine in survey.members() {
+        let Some(drain) = draft
+            .memory
+            .drains
+            .get(machine.id)
+            .filter(|drain| drain.cause == DrainCause::Idle && drain.terminated_at.is_none())
+        else {
+            continue;
+        };
+        draft.actions.extend(drain.cordoned_node.clone().map(|node| Action::Uncordon { node }));
+        draft.call_off(machine, CallOff::KubernetesUnknown);
+    }
+    draft.memory.idle_since.clear();
+}
+
+pub(super) fn advance(survey: &Survey, draft: &mut Draft) {
+    if survey.kubernetes.is_none() {
+        return;
+    }
+    let mut surplus: Vec<_> = survey.pools.iter().map(|view| view.surplus()).collect();
+    for machine in survey.members() {
+        match draft.memory.drains.remove(machine.id) {
+            Some(mut drain) => {
+                step(machine, &mut drain, draft, &mut surplus[machine.pool.index]);
+                draft.memory.drains.insert(machine.id.clone(), drain);
+            }
+            // Whatever became of the drain, our cordon must not outlive it.
+            None => draft.actions.extend(
+                machine
+                    .node
+                    .filter(|node| node.cordoned_by_us)
+                    .map(|node| Action::Uncordon { node: node.name.clone() }),
+            ),
+        }
+    }
+}
+
+fn step(machine: &Machine, drain: &mut Drain, draft: &mut Draft, surplus: &mut u32) {
+    let now = draft.now;
+    if let Some(node) = machine.node {
+        draft.actions.extend(drain_action(machine, node, false));
+        if !node.unschedulable {
+            // Only the first try hurries: a cordon that keeps failing must not spin the pass.
+            draft.again |= drain.cordoned_node.replace(node.name.clone()).is_none();
+            drain.cordon_seen_at = None;
+        } else {
+            drain.cordon_seen_at.get_or_insert(now);
+        }
+        let settled = drain.cordon_seen_at.is_some_and(|seen| draft.reached(seen + CORDON_SETTLE));
+        if !settled || !machine.workloads.is_empty() {
+            draft.wait(
+                machine.subject(),
+                WaitReason::Draining { cause: drain.cause, pods_left: count(&machine.workloads) },
+            );
+            draft.wake_in(EVICTION_RETRY);
+            return;
+        }
+    }
+    if drain.terminated_at.is_some_and(|at| !draft.reached(at + TERMINATE_RETRY)) {
+        return;
+    }
+    draft.wake_in(CORDON_SETTLE);
+    if !machine.pool.settled || draft.resized.contains(&machine.pool.index) {
+        return;
+    }
+    // An instance above desired holds no slot. Decrementing for it would make Auto Scaling end another.
+    let decrement = *surplus == 0;
+    *surplus = surplus.saturating_sub(1);
+    drain.terminated_at = Some(now);
+    draft.change(&machine.pool, PoolChange::Terminate { instance: machine.id.clone(), decrement });
+    draft.decisions.push(Decision::Terminate {
+        instance: machine.id.clone(),
+        pool: machine.pool.pool.reference(),
+        cause: drain.cause,
+    });
+}

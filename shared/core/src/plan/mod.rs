@@ -1,0 +1,100 @@
+//! The planner: from a spec, a snapshot and memory to actions, reasons and the next wake-up.
+//!
+//! Growth is only ever judged against what was *observed*. A plan that frees room therefore does not
+//! spend it: it sets `again`, and the next round grows once AWS shows that the room is there.
+
+mod choice;
+mod demand;
+mod disruption;
+mod draft;
+mod drains;
+mod excess;
+mod floors;
+mod growth;
+mod idle;
+mod ledger;
+mod lowering;
+mod moves;
+mod notices;
+mod readiness;
+mod requests;
+mod supply;
+mod survey;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use self::disruption::Disruptions;
+use self::draft::Draft;
+use self::supply::Supply;
+use self::survey::Survey;
+use crate::action::Action;
+use crate::memory::Memory;
+use crate::reason::{Decision, Subject, Wait, WaitReason};
+use crate::snapshot::Snapshot;
+use crate::spec::Spec;
+use crate::time::Timestamp;
+use crate::units::GpuCount;
+
+#[derive(Debug, Clone)]
+pub struct Plan {
+    pub actions: Vec<Action>,
+    pub memory: Memory,
+    pub decisions: Vec<Decision>,
+    pub waits: Vec<Wait>,
+    /// By group, with this plan's launches.
+    pub usage: BTreeMap<String, Usage>,
+    /// Observe and plan again as soon as the actions are applied.
+    pub again: bool,
+    pub wake_at: Option<Timestamp>,
+}
+
+/// What counts against a group's limits.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub gpus: GpuCount,
+    pub nodes: u32,
+    pub on_demand_nodes: u32,
+}
+
+pub fn plan(spec: &Spec, snapshot: &Snapshot, memory: &Memory, now: Timestamp) -> Plan {
+    let groups = spec.groups();
+    let mut memory = memory.clone();
+    requests::settle_intents(snapshot, &mut memory, now);
+    let survey = &Survey::new(spec, &groups, snapshot, &memory, now);
+    let mut draft = Draft::new(survey, memory);
+
+    notices::evacuate(survey, &mut draft);
+    requests::judge(survey, &mut draft);
+    if lowering::comes_first(survey, &draft) {
+        lowering::lower(survey, &mut draft);
+    } else {
+        size_groups(survey, &mut draft);
+        requests::send(survey, &mut draft);
+        lowering::lower(survey, &mut draft);
+        drains::advance(survey, &mut draft);
+    }
+    draft.finish()
+}
+
+fn size_groups(survey: &Survey, draft: &mut Draft) {
+    let Some(view) = survey.kubernetes else {
+        draft.wait(Subject::Cluster, WaitReason::KubernetesUnknown);
+        drains::call_off_idle_drains(survey, draft);
+        floors::restore_last_known(survey, draft);
+        floors::keep_minimum(survey, draft);
+        return;
+    };
+    drains::review(survey, draft);
+    let mut disruptions = Disruptions::new(survey, view, draft);
+    readiness::track(survey, draft);
+    excess::shed(survey, draft, &mut disruptions);
+
+    let mut supply = Supply::new(survey, view, draft);
+    let held_back = growth::serve(survey, draft, &mut supply, view);
+    floors::keep_minimum(survey, draft);
+    moves::advance(survey, draft, &mut supply, &mut disruptions, &held_back);
+    idle::shrink(survey, draft, &mut supply, &mut disruptions);
+    floors::remember_sizes(survey, draft);
+}

@@ -1,0 +1,39 @@
+//! Times how long each node has been unusable or idle, and gives up on the unusable.
+
+use super::draft::Draft;
+use super::survey::{BOOT_TIMEOUT, Machine, Stage, Survey};
+use crate::reason::{DrainCause, Trouble};
+
+pub(super) fn track(survey: &Survey, draft: &mut Draft) {
+    for machine in survey.members() {
+        let ready = machine.stage == Stage::Ready;
+        if ready && machine.is_idle() {
+            draft.memory.idle_since.entry(machine.id.clone()).or_insert(survey.now);
+        } else {
+            draft.memory.idle_since.remove(machine.id);
+        }
+        if !ready {
+            let since = *draft.memory.unready_since.entry(machine.id.clone()).or_insert(survey.now);
+            if !draft.is_draining(machine) && survey.now.since(since) >= BOOT_TIMEOUT {
+                give_up_on(machine, draft);
+            }
+        } else if draft.memory.unready_since.remove(machine.id).is_some() {
+            draft.pool_memory(&machine.pool).strikes = 0;
+        }
+    }
+}
+
+fn give_up_on(machine: &Machine, draft: &mut Draft) {
+    // A crashed device plugin hides the GPUs from Kubernetes, not from the pods that have them.
+    let still_working =
+        machine.work().any(|pod| pod.ready) || machine.evictable().any(|pod| pod.protected_by.is_some());
+    // Many nodes failing together points at the network, and they may all be running still.
+    let one_at_a_time = machine.stage == Stage::Broken && draft.drains_for(DrainCause::Unusable) > 0;
+    if still_working || one_at_a_time {
+        return;
+    }
+    if machine.stage == Stage::Booting {
+        draft.set_back(&machine.pool, Trouble::NodeNeverReady);
+    }
+    draft.start_drain(machine, DrainCause::Unusable);
+}

@@ -1,0 +1,255 @@
+//! The snapshot, joined up: each instance with its pool, node and pods.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::kubernetes::{ClusterView, Node, Placement, Pod};
+use crate::memory::Memory;
+use crate::pool::{Pool, PoolState};
+use crate::reason::Subject;
+use crate::snapshot::{Fate, Instance, InstanceState, Notice, ScalingGroup, Snapshot};
+use crate::spec::{Group, Spec};
+use crate::time::{Timestamp, minutes};
+use crate::units::{CapacityType, InstanceId, count};
+
+/// How long a new instance has to become a usable node. EKS gives a node group the same.
+pub(super) const BOOT_TIMEOUT: Duration = minutes(15);
+const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
+
+pub(super) struct Survey<'a> {
+    pub spec: &'a Spec,
+    pub groups: &'a BTreeMap<String, Group>,
+    pub snapshot: &'a Snapshot,
+    pub kubernetes: Option<&'a ClusterView>,
+    pub now: Timestamp,
+    pub pools: Vec<PoolView<'a>>,
+    pub machines: Vec<Machine<'a>>,
+    /// Nodes that are not Spotfall's, with their pods. They offer room, and are never touched.
+    pub foreign: Vec<(&'a Node, Vec<&'a Pod>)>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct PoolView<'a> {
+    pub index: usize,
+    pub pool: &'a Pool,
+    /// `None` once the spec has dropped the group.
+    pub group: Option<&'a Group>,
+    pub scaling: Option<&'a ScalingGroup>,
+    /// The more of what AWS shows and what is intended.
+    pub desired: u32,
+    /// AWS shows all that is intended.
+    pub settled: bool,
+    /// Instances in the group with no notice.
+    pub members: u32,
+    pub noticed_members: u32,
+    /// Instances outside desired that still run, and have no notice to excuse them from the caps.
+    pub lingering: u32,
+}
+
+impl PoolView<'_> {
+    /// Slots of desired that noticed instances hold, and that AWS would refill from the same pool.
+    pub fn noticed_slots(&self) -> u32 {
+        self.noticed_members.min(self.desired.saturating_sub(self.members))
+    }
+
+    pub fn unfilled(&self) -> u32 {
+        self.desired.saturating_sub(self.members + self.noticed_members)
+    }
+
+    pub fn surplus(&self) -> u32 {
+        self.members.saturating_sub(self.desired)
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.pool.state == PoolState::Retired || self.group.is_none()
+    }
+
+    pub fn is_usable(&self) -> bool {
+        self.pool.state == PoolState::Usable && self.group.is_some() && self.scaling.is_some()
+    }
+
+    /// On-Demand capacity of a group that wants Spot.
+    pub fn is_fallback(&self) -> bool {
+        !self.pool.is_spot() && self.group.is_some_and(|group| group.capacity_type == CapacityType::Spot)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Booting,
+    Ready,
+    /// Past its boot, and not usable.
+    Broken,
+}
+
+/// An instance of ours.
+pub(super) struct Machine<'a> {
+    pub id: &'a InstanceId,
+    pub pool: PoolView<'a>,
+    /// `None` once it is detached.
+    pub instance: Option<&'a Instance>,
+    pub notice: Option<&'a Notice>,
+    pub node: Option<&'a Node>,
+    pub pods: Vec<&'a Pod>,
+    /// Those of `pods` that a drain has to wait for.
+    pub workloads: Vec<&'a Pod>,
+    pub stage: Stage,
+}
+
+impl<'a> Machine<'a> {
+    pub fn in_group(&self) -> bool {
+        self.instance.is_some_and(|instance| instance.state != InstanceState::Leaving)
+    }
+
+    pub fn is_member(&self) -> bool {
+        self.in_group() && self.notice.is_none()
+    }
+
+    pub fn group_name(&self) -> &'a str {
+        &self.pool.pool.group
+    }
+
+    /// The pods that this node is there for.
+    pub fn work(&self) -> impl Iterator<Item = &'a Pod> {
+        self.workloads
+            .iter()
+            .copied()
+            .filter(|pod| pod.requirements.requests.gpus > 0 || !self.pool.pool.shape.has_gpus())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.work().next().is_none()
+    }
+
+    pub fn evictable(&self) -> impl Iterator<Item = &'a Pod> {
+        self.workloads.iter().copied().filter(|pod| pod.deletion.is_none())
+    }
+
+    pub fn subject(&self) -> Subject {
+        Subject::Instance { id: self.id.clone() }
+    }
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(
+        spec: &'a Spec,
+        groups: &'a BTreeMap<String, Group>,
+        snapshot: &'a Snapshot,
+        memory: &Memory,
+        now: Timestamp,
+    ) -> Self {
+        let kubernetes = snapshot.kubernetes.as_ref();
+        let mut pods_by_node = BTreeMap::<&str, Vec<&Pod>>::new();
+        for pod in kubernetes.iter().flat_map(|view| &view.pods) {
+            if let Placement::Bound(node) = &pod.placement {
+                pods_by_node.entry(node).or_default().push(pod);
+            }
+        }
+        let nodes = || kubernetes.iter().flat_map(|view| &view.nodes);
+        let mut unclaimed: BTreeMap<&InstanceId, &Node> =
+            nodes().filter_map(|node| Some((node.instance.as_ref()?, node))).collect();
+
+        let pools: Vec<_> = snapshot
+            .pools
+            .iter()
+            .enumerate()
+            .map(|(index, pool)| view_pool(index, pool, groups, snapshot, memory))
+            .collect();
+        let mut machines = Vec::new();
+        for &pool in &pools {
+            let listed = pool
+                .scaling
+                .iter()
+                .flat_map(|scaling| &scaling.instances)
+                .map(|instance| (&instance.id, Some(instance)));
+            for (id, instance) in listed.chain(detached(pool.pool, snapshot).map(|id| (id, None))) {
+                let node = unclaimed.remove(id);
+                let pods = node.and_then(|node| pods_by_node.remove(node.name.as_str())).unwrap_or_default();
+                let workloads: Vec<_> = pods.iter().copied().filter(|pod| pod.holds_node(now)).collect();
+                let stage = stage(pool.pool, node, &workloads, now);
+                machines.push(Machine {
+                    id,
+                    pool,
+                    instance,
+                    notice: snapshot.notices.get(id),
+                    node,
+                    pods,
+                    workloads,
+                    stage,
+                });
+            }
+        }
+        let foreign = nodes()
+            .filter(|node| node.instance.as_ref().is_none_or(|id| unclaimed.contains_key(id)))
+            .map(|node| (node, pods_by_node.remove(node.name.as_str()).unwrap_or_default()))
+            .collect();
+        Survey { spec, groups, snapshot, kubernetes, now, pools, machines, foreign }
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = &Machine<'a>> {
+        self.machines.iter().filter(|machine| machine.is_member())
+    }
+
+    pub fn pools_of<'s>(&'s self, group: &'s str) -> impl Iterator<Item = &'s PoolView<'a>> {
+        self.pools.iter().filter(move |view| view.pool.group == group)
+    }
+}
+
+/// Noticed instances of `pool` that its Auto Scaling group no longer lists.
+fn detached<'a>(pool: &'a Pool, snapshot: &'a Snapshot) -> impl Iterator<Item = &'a InstanceId> {
+    let listed = snapshot.scaling_groups.get(&pool.name).map_or(&[][..], |scaling| &scaling.instances);
+    snapshot
+        .notices
+        .iter()
+        .filter(move |(id, notice)| notice.pool == pool.name && listed.iter().all(|instance| instance.id != **id))
+        .map(|(id, _)| id)
+}
+
+fn view_pool<'a>(
+    index: usize,
+    pool: &'a Pool,
+    groups: &'a BTreeMap<String, Group>,
+    snapshot: &'a Snapshot,
+    memory: &Memory,
+) -> PoolView<'a> {
+    let scaling = snapshot.scaling_groups.get(&pool.name);
+    let instances = |leaving: bool, noticed: bool| {
+        let all = scaling.iter().flat_map(|scaling| &scaling.instances);
+        count(all.filter(|instance| {
+            (instance.state == InstanceState::Leaving) == leaving
+                && snapshot.notices.contains_key(&instance.id) == noticed
+        }))
+    };
+    let survivors = snapshot.overdue.iter().filter(|(id, fate)| {
+        **fate == Fate::Alive && snapshot.notices.get(id).is_some_and(|notice| notice.pool == pool.name)
+    });
+    let intended = memory.pools.get(&pool.name).and_then(|memory| memory.intent.as_ref()).map(|intent| intent.desired);
+    PoolView {
+        index,
+        pool,
+        group: groups.get(&pool.group),
+        scaling,
+        desired: scaling.map_or(0, |scaling| scaling.desired).max(intended.unwrap_or(0)),
+        settled: intended.is_none(),
+        members: instances(false, false),
+        noticed_members: instances(false, true),
+        lingering: instances(true, false) + count(survivors),
+    }
+}
+
+fn stage(pool: &Pool, node: Option<&Node>, workloads: &[&Pod], now: Timestamp) -> Stage {
+    let Some(node) = node else { return Stage::Booting };
+    let young = now.since(node.created_at) < BOOT_TIMEOUT;
+    // GPUs show only once the device plugin has registered, and drivers hold a new node behind taints of their own.
+    let has_devices = !pool.shape.has_gpus() || node.allocatable.gpus > 0;
+    let starting_up = young
+        && workloads.is_empty()
+        && node.taints.iter().any(|taint| taint.repels() && taint.key != CORDON_TAINT && !pool.taints.contains(taint));
+    if node.ready && has_devices && !starting_up {
+        Stage::Ready
+    } else if young {
+        Stage::Booting
+    } else {
+        Stage::Broken
+    }
+}

@@ -1,0 +1,124 @@
+//! A pool: one EKS managed node group, in one zone, of one capacity type and one shape.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::Architecture;
+use crate::kubernetes::{Labels, Resources, Taint};
+use crate::names::{INSTANCE_TYPE_LABEL, ZONE_LABEL};
+use crate::time::Timestamp;
+use crate::units::{CapacityType, GpuCount, PoolName};
+
+/// What the instance types of one pool have in common.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Shape {
+    pub gpus: GpuCount,
+    pub vcpus: u32,
+    pub architecture: Architecture,
+}
+
+impl Shape {
+    pub fn has_gpus(self) -> bool {
+        self.gpus > GpuCount::ZERO
+    }
+
+    pub fn disk_gib(self) -> u32 {
+        if self.has_gpus() { 200 } else { 100 }
+    }
+
+    pub fn ami_type(self) -> &'static str {
+        match (self.architecture, self.has_gpus()) {
+            (Architecture::X86_64, true) => "AL2023_x86_64_NVIDIA",
+            (Architecture::X86_64, false) => "AL2023_x86_64_STANDARD",
+            (Architecture::Arm64, true) => "AL2023_ARM_64_NVIDIA",
+            (Architecture::Arm64, false) => "AL2023_ARM_64_STANDARD",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PoolState {
+    Creating,
+    /// Includes `DEGRADED` and `UPDATING`: an old shortage leaves a sound group degraded.
+    Usable,
+    /// Its creation failed, or something else is deleting it. It is being built again.
+    Rebuilding,
+    /// The spec no longer calls for it. It is emptied, then deleted.
+    Retired,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Pool {
+    pub name: PoolName,
+    pub group: String,
+    pub zone: String,
+    pub capacity_type: CapacityType,
+    pub shape: Shape,
+    /// Cheapest first, which is the order that On-Demand tries them in.
+    pub instance_types: Vec<String>,
+    pub subnets: Vec<String>,
+    /// The labels that the node group sets. `label` adds those that the node gets by itself.
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    /// The least that any of its instance types offers.
+    pub allocatable: Resources,
+    /// The On-Demand price of its cheapest type, in millionths of a dollar an hour.
+    pub list_price_micros: u64,
+    pub state: PoolState,
+    pub state_since: Timestamp,
+    pub scaling_group: Option<String>,
+}
+
+impl Pool {
+    /// The label that a new node of `instance_type` will have.
+    pub fn label<'a>(&'a self, instance_type: &'a str, key: &str) -> Option<&'a str> {
+        match key {
+            INSTANCE_TYPE_LABEL | "beta.kubernetes.io/instance-type" => Some(instance_type),
+            ZONE_LABEL | "failure-domain.beta.kubernetes.io/zone" | "topology.ebs.csi.aws.com/zone" => Some(&self.zone),
+            "topology.kubernetes.io/region" => Some(self.zone.trim_end_matches(|c: char| c.is_ascii_lowercase())),
+            "kubernetes.io/os" | "beta.kubernetes.io/os" => Some("linux"),
+            "kubernetes.io/arch" | "beta.kubernetes.io/arch" => Some(match self.shape.architecture {
+                Architecture::X86_64 => "amd64",
+                Architecture::Arm64 => "arm64",
+            }),
+            "eks.amazonaws.com/nodegroup" => Some(&self.name.0),
+            "eks.amazonaws.com/capacityType" => Some(self.capacity_type.api_name()),
+            _ => self.labels.get(key).map(String::as_str),
+        }
+    }
+
+    pub fn is_spot(&self) -> bool {
+        self.capacity_type == CapacityType::Spot
+    }
+
+    /// For ranking pools, not for billing: Spot is taken to cost two fifths of On-Demand.
+    pub fn relative_price(&self) -> u64 {
+        if self.is_spot() { self.list_price_micros * 2 / 5 } else { self.list_price_micros }
+    }
+
+    pub fn reference(&self) -> PoolRef {
+        PoolRef {
+            name: self.name.clone(),
+            group: self.group.clone(),
+            zone: self.zone.clone(),
+            capacity_type: self.capacity_type,
+        }
+    }
+}
+
+/// Enough of a pool for a reason to make sense after the pool is gone.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PoolRef {
+    pub name: PoolName,
+    pub group: String,
+    pub zone: String,
+    pub capacity_type: CapacityType,
+}
+
+impl fmt::Display for PoolRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {} in {}", self.group, self.capacity_type, self.zone)
+    }
+}

@@ -1,0 +1,154 @@
+//! Things that Spotfall did, each with its cause.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Limit, Trouble};
+use crate::pool::PoolRef;
+use crate::time::Timestamp;
+use crate::units::{InstanceId, counted};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Decision {
+    Launch {
+        pool: PoolRef,
+        nodes: u32,
+        cause: LaunchCause,
+        fallback: bool,
+    },
+    /// With no trouble, the nodes are simply no longer wanted.
+    Withdraw {
+        pool: PoolRef,
+        nodes: u32,
+        trouble: Option<Trouble>,
+    },
+    Evacuate {
+        instance: InstanceId,
+        pool: PoolRef,
+        deadline: Timestamp,
+    },
+    /// Detaching did not free a noticed instance's slot.
+    TerminateEarly {
+        instance: InstanceId,
+        pool: PoolRef,
+    },
+    Reap {
+        instance: InstanceId,
+    },
+    Drain {
+        instance: InstanceId,
+        pool: PoolRef,
+        cause: DrainCause,
+    },
+    CallOff {
+        instance: InstanceId,
+        why: CallOff,
+    },
+    Terminate {
+        instance: InstanceId,
+        pool: PoolRef,
+        cause: DrainCause,
+    },
+    LimitReached {
+        limit: Limit,
+        pods: u32,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LaunchCause {
+    PendingPods,
+    DisplacedPods,
+    MinimumSize,
+    /// Kubernetes is not answering, so lost nodes are replaced like for like.
+    LastKnownSize,
+    ReturnToSpot,
+    PoolRetired,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DrainCause {
+    Idle,
+    ReturnToSpot,
+    PoolRetired,
+    OverLimit,
+    Unusable,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallOff {
+    PodArrived,
+    KubernetesUnknown,
+    OutOfTime,
+    NoLongerNeeded,
+}
+
+impl fmt::Display for Decision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Decision::Launch { pool, nodes, cause, fallback } => {
+                let why = if *fallback { ", as Spot cannot be had" } else { "" };
+                write!(f, "ask for {} ({pool}) {cause}{why}", counted(*nodes, "node"))
+            }
+            Decision::Withdraw { pool, nodes, trouble } => {
+                write!(f, "withdraw the request for {} ({pool}): ", counted(*nodes, "node"))?;
+                match trouble {
+                    Some(trouble) => trouble.fmt(f),
+                    None => f.write_str("not wanted any more"),
+                }
+            }
+            Decision::Evacuate { instance, pool, .. } => {
+                write!(f, "Spot notice for {instance} ({pool}): cordon, evict and replace")
+            }
+            Decision::TerminateEarly { instance, pool } => {
+                write!(f, "terminate {instance} ({pool}) before its notice ends: it could not be detached")
+            }
+            Decision::Reap { instance } => write!(f, "terminate {instance}: it outlived its notice"),
+            Decision::Drain { instance, pool, cause } => write!(f, "drain {instance} ({pool}): {cause}"),
+            Decision::CallOff { instance, why } => write!(f, "keep {instance} after all: {why}"),
+            Decision::Terminate { instance, pool, .. } => write!(f, "terminate {instance} ({pool}): it is drained"),
+            Decision::LimitReached { limit, pods } => write!(f, "{} must wait: {limit}", counted(*pods, "pod")),
+        }
+    }
+}
+
+impl fmt::Display for LaunchCause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            LaunchCause::PendingPods => "for pending pods",
+            LaunchCause::DisplacedPods => "for pods that are losing their node",
+            LaunchCause::MinimumSize => "to keep the group's size",
+            LaunchCause::LastKnownSize => "to replace what was lost while Kubernetes is not answering",
+            LaunchCause::ReturnToSpot => "to return to Spot",
+            LaunchCause::PoolRetired => "to replace a node of a retired pool",
+        })
+    }
+}
+
+impl fmt::Display for DrainCause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            DrainCause::Idle => "it is idle",
+            DrainCause::ReturnToSpot => "its Spot replacement is ready",
+            DrainCause::PoolRetired => "its pool is retired",
+            DrainCause::OverLimit => "there are more nodes than the spec allows",
+            DrainCause::Unusable => "it has been unusable for too long",
+        })
+    }
+}
+
+impl fmt::Display for CallOff {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            CallOff::PodArrived => "a pod arrived that must stay",
+            CallOff::KubernetesUnknown => "Kubernetes is not answering",
+            CallOff::OutOfTime => "its pods could not be moved in time",
+            CallOff::NoLongerNeeded => "the reason to remove it has passed",
+        })
+    }
+}

@@ -1,0 +1,254 @@
+//! Reads `gpu_worker_groups`, the older single-group keys and the CPU group.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use wildmatch::WildMatch;
+
+use super::fields::{Fields, Reading, choice, duration, flag, suggestion, text, text_like, whole};
+use super::{CpuNodes, Group, MAX_GROUP_SIZE, Sizes, syntax};
+use crate::catalog;
+use crate::kubernetes::{Taint, TaintEffect};
+use crate::names::{CPU_GROUP, GPU_RESOURCE};
+use crate::time::seconds;
+use crate::units::{CapacityType, GpuCount};
+
+const MAX_GROUPS: usize = 30;
+const MAX_INSTANCE_TYPES: usize = 20;
+const MAX_LABELS: usize = 30;
+const MAX_TAINTS: usize = 20;
+const MAX_ZONES: usize = 12;
+const CAPACITY_TYPES: [(&str, CapacityType); 2] = [("SPOT", CapacityType::Spot), ("ON_DEMAND", CapacityType::OnDemand)];
+const CPU_KEYS: [&str; 5] =
+    ["cpu_node_instance_types", "cpu_capacity_type", "cpu_node_min_size", "cpu_node_desired_size", "cpu_node_max_size"];
+const SINGLE_GROUP_KEYS: [&str; 10] = [
+    "gpu_capacity_type",
+    "gpu_node_instance_types",
+    "gpu_node_min_size",
+    "gpu_node_desired_size",
+    "gpu_node_max_size",
+    "enable_gpu_ondemand_fallback",
+    "gpu_ondemand_fallback_instance_types",
+    "gpu_ondemand_fallback_min_size",
+    "gpu_ondemand_fallback_desired_size",
+    "gpu_ondemand_fallback_max_size",
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Gpu,
+    Cpu,
+}
+
+pub(super) struct GroupReader<'a> {
+    pub blocked: &'a [String],
+}
+
+impl GroupReader<'_> {
+    pub fn gpu_groups(&self, fields: &Fields, single_group_enabled: bool) -> BTreeMap<String, Group> {
+        let single_group_keys: Vec<_> = SINGLE_GROUP_KEYS.into_iter().filter(|key| fields.has(key)).collect();
+        let declared = fields
+            .raw("gpu_worker_groups")
+            .is_some_and(|groups| groups.as_object().is_none_or(|groups| !groups.is_empty()));
+        if single_group_enabled && !declared {
+            return BTreeMap::from([("primary".to_owned(), self.single_group(fields))]);
+        }
+        for key in single_group_keys {
+            fields.warn(
+                key,
+                if declared {
+                    "has no effect beside gpu_worker_groups"
+                } else {
+                    "has no effect while enable_gpu_nodes is false"
+                },
+            );
+        }
+        let groups = fields.entries("gpu_worker_groups", |name, group, path| {
+            if name == CPU_GROUP {
+                fields.findings.error(path, "the name cpu is kept for the CPU group");
+            } else if !syntax::is_label_word(name) {
+                fields.findings.error(path, format!("a group's name must be {}", syntax::LABEL_RULE));
+            }
+            Fields::open(group, path, fields.findings, |fields| self.group(fields))
+        });
+        let groups = groups.unwrap_or_default();
+        at_most(fields, "gpu_worker_groups", groups.len(), MAX_GROUPS);
+        groups
+    }
+
+    /// An adopted cluster has a CPU group only if its spec names one of the keys.
+    pub fn cpu_nodes(&self, fields: &Fields, create_cluster: bool) -> Option<CpuNodes> {
+        let asked = CPU_KEYS.map(|key| fields.has(key)).contains(&true);
+        (asked || create_cluster).then(|| {
+            let sizes = sizes(fields, "cpu_node_", Sizes { min: 2, desired: 3, max: 10 });
+            CpuNodes {
+                cpu_node_instance_types: self.types_or(
+                    fields,
+                    "cpu_node_instance_types",
+                    Kind::Cpu,
+                    &["m5.xlarge", "m5.2xlarge"],
+                ),
+                cpu_capacity_type: fields
+                    .get("cpu_capacity_type", choice(&CAPACITY_TYPES))
+                    .unwrap_or(CapacityType::OnDemand),
+                cpu_node_min_size: sizes.min,
+                cpu_node_desired_size: sizes.desired,
+                cpu_node_max_size: sizes.max,
+            }
+        })
+    }
+
+    fn group(&self, fields: &Fields) -> Group {
+        for key in ["instance_types", "max_size"].into_iter().filter(|key| !fields.has(key)) {
+            fields.error(key, "is required");
+        }
+        let base = Group::with_defaults(
+            self.types(fields, "instance_types", Kind::Gpu).unwrap_or_default(),
+            fields.get("capacity_type", choice(&CAPACITY_TYPES)).unwrap_or(CapacityType::Spot),
+            sizes(fields, "", Sizes { min: 0, desired: 0, max: MAX_GROUP_SIZE }),
+        );
+        let group = Group {
+            labels: fields.string_map("labels", syntax::label),
+            taints: fields
+                .items("taints", |taint, path| Fields::open(taint, path, fields.findings, read_taint)?)
+                .unwrap_or_else(gpu_taint),
+            zones: fields
+                .list("zones", text_like("a zone name such as us-east-1a", syntax::is_place))
+                .unwrap_or_default(),
+            priority: fields.get("priority", whole(-1_000_000, 1_000_000)).unwrap_or(base.priority),
+            on_demand_fallback: fields.get("on_demand_fallback", flag).unwrap_or(base.on_demand_fallback),
+            fallback_instance_types: self
+                .types(fields, "fallback_instance_types", Kind::Gpu)
+                .unwrap_or(base.fallback_instance_types),
+            fallback_max_size: fields.get("fallback_max_size", size).unwrap_or(base.fallback_max_size),
+            fallback_after: fields.get("fallback_after", duration).unwrap_or(base.fallback_after),
+            on_demand_floor: fields.get("on_demand_floor", size).unwrap_or(base.on_demand_floor),
+            drain_before: fields.get("drain_before", duration).unwrap_or(base.drain_before),
+            return_after: fields.get("return_after", duration).unwrap_or(base.return_after),
+            scale_down_after: fields.get("scale_down_after", duration).unwrap_or(base.scale_down_after),
+            ..base
+        };
+        at_most(fields, "labels", group.labels.len(), MAX_LABELS);
+        at_most(fields, "taints", group.taints.len(), MAX_TAINTS);
+        at_most(fields, "zones", group.zones.len(), MAX_ZONES);
+        for (key, span) in [("return_after", group.return_after), ("scale_down_after", group.scale_down_after)] {
+            if span < seconds(10) {
+                fields.error(key, "must be at least 10s");
+            }
+        }
+        if group.on_demand_floor > group.max_size {
+            fields
+                .error("on_demand_floor", format!("{} is above max_size ({})", group.on_demand_floor, group.max_size));
+        }
+        group
+    }
+
+    fn single_group(&self, fields: &Fields) -> Group {
+        let base = Group::with_defaults(
+            self.types_or(fields, "gpu_node_instance_types", Kind::Gpu, &["g4dn.xlarge", "g4dn.2xlarge"]),
+            fields.get("gpu_capacity_type", choice(&CAPACITY_TYPES)).unwrap_or(CapacityType::Spot),
+            sizes(fields, "gpu_node_", Sizes { min: 0, desired: 0, max: 5 }),
+        );
+        let fallback = sizes(fields, "gpu_ondemand_fallback_", Sizes { min: 0, desired: 0, max: 1 });
+        for (key, size) in
+            [("gpu_ondemand_fallback_min_size", fallback.min), ("gpu_ondemand_fallback_desired_size", fallback.desired)]
+        {
+            if size > 0 && fields.has(key) {
+                fields.warn(key, "has no effect: On-Demand nodes come only while Spot cannot be had");
+            }
+        }
+        let mut group = Group {
+            taints: gpu_taint(),
+            on_demand_fallback: fields.get("enable_gpu_ondemand_fallback", flag).unwrap_or(true),
+            fallback_max_size: fallback.max,
+            ..base
+        };
+        if group.falls_back() {
+            group.fallback_instance_types =
+                self.types_or(fields, "gpu_ondemand_fallback_instance_types", Kind::Gpu, &["g4dn.xlarge"]);
+        }
+        group
+    }
+
+    fn types(&self, fields: &Fields, key: &str, kind: Kind) -> Option<Vec<String>> {
+        let types = fields.list(key, |value| self.instance_type(&text(value)?, kind))?;
+        if fields.raw(key).and_then(Value::as_array).is_some_and(Vec::is_empty) {
+            fields.error(key, "needs at least one instance type");
+        }
+        at_most(fields, key, types.len(), MAX_INSTANCE_TYPES);
+        Some(types)
+    }
+
+    fn types_or(&self, fields: &Fields, key: &str, kind: Kind, defaults: &[&str]) -> Vec<String> {
+        self.types(fields, key, kind).unwrap_or_else(|| {
+            let checked = |name: &&str| {
+                self.instance_type(name, kind)
+                    .map_err(|fault| fields.error(key, format!("is not set, and its default {fault}")))
+                    .ok()
+            };
+            defaults.iter().filter_map(checked).collect()
+        })
+    }
+
+    fn instance_type(&self, name: &str, kind: Kind) -> Reading<String> {
+        let name = name.to_lowercase();
+        let Some(found) = catalog::lookup(&name) else {
+            return Err(format!(
+                "{name:?} is not a known CPU or NVIDIA GPU instance type{}",
+                suggestion(&name, catalog::names())
+            ));
+        };
+        if let Some(pattern) =
+            self.blocked.iter().find(|pattern| WildMatch::new_case_insensitive(pattern).matches(&name))
+        {
+            return Err(format!("{name} is blocked by the pattern {pattern}"));
+        }
+        match (kind, found.nvidia_gpus > GpuCount::ZERO) {
+            (Kind::Gpu, false) => Err(format!("{name} has no NVIDIA GPU")),
+            (Kind::Cpu, true) => Err(format!("{name} has GPUs, so it belongs in gpu_worker_groups")),
+            _ => Ok(name),
+        }
+    }
+}
+
+pub(super) fn at_most(fields: &Fields, key: &str, given: usize, limit: usize) {
+    if given > limit {
+        fields.error(key, format!("has {given} entries; the limit is {limit}"));
+    }
+}
+
+fn size(value: &Value) -> Reading<u32> {
+    whole(0, MAX_GROUP_SIZE.into())(value)
+}
+
+/// A default gives way to the sizes that are set, so that `max_size: 1` alone is never an error.
+fn sizes(fields: &Fields, prefix: &str, defaults: Sizes) -> Sizes {
+    let [min_key, desired_key, max_key] =
+        ["min_size", "desired_size", "max_size"].map(|name| format!("{prefix}{name}"));
+    let desired = fields.get(&desired_key, size);
+    let max = fields.get(&max_key, size).unwrap_or(defaults.max);
+    let min = fields.get(&min_key, size).unwrap_or(defaults.min.min(desired.unwrap_or(max)).min(max));
+    let desired = desired.unwrap_or(defaults.desired.min(max).max(min));
+    if min > max {
+        fields.error(&min_key, format!("{min} is above {max_key} ({max})"));
+    } else if !(min..=max).contains(&desired) {
+        fields.error(&desired_key, format!("{desired} is not between {min_key} ({min}) and {max_key} ({max})"));
+    }
+    Sizes { min, desired, max }
+}
+
+fn gpu_taint() -> Vec<Taint> {
+    vec![Taint { key: GPU_RESOURCE.to_owned(), value: "true".to_owned(), effect: TaintEffect::NoSchedule }]
+}
+
+fn read_taint(fields: &Fields) -> Option<Taint> {
+    let key = fields.require("key", text);
+    let value = fields.get("value", text).unwrap_or_default();
+    let effect = fields.require("effect", |effect| {
+        TaintEffect::parse(&text(effect)?)
+            .ok_or_else(|| format!("expected NO_SCHEDULE, PREFER_NO_SCHEDULE or NO_EXECUTE, found {effect}"))
+    });
+    let key = key?;
+    syntax::key_and_value(&key, &value).map_err(|message| fields.error("key", message)).ok()?;
+    Some(Taint { key, value, effect: effect? })
+}

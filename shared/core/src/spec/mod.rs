@@ -1,0 +1,192 @@
+//! What a user declares for one cluster, with every default filled in.
+//!
+//! A `Spec` serialises to the keys that users write, so its JSON is itself a valid spec.
+
+mod cluster;
+mod fields;
+mod groups;
+mod parse;
+mod policy;
+mod syntax;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+pub use cluster::ClusterSettings;
+pub use parse::{Verdict, parse};
+use serde::{Deserialize, Serialize};
+
+use crate::kubernetes::{Labels, Taint};
+use crate::names::CPU_GROUP;
+use crate::time::{minutes, span};
+use crate::units::{CapacityType, GpuCount};
+
+/// EKS's default quota of nodes in one managed node group.
+pub const MAX_GROUP_SIZE: u32 = 450;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub cluster_name: String,
+    pub create_cluster: bool,
+    pub lifecycle: Lifecycle,
+    pub region: Option<String>,
+    pub vpc_id: Option<String>,
+    pub worker_node_subnet_ids: Vec<String>,
+    pub gpu_policy_max_per_group: GpuCount,
+    pub gpu_policy_max_total: GpuCount,
+    pub gpu_policy_mode: PolicyMode,
+    pub gpu_policy_surge: GpuCount,
+    pub blocked_instance_types: Vec<String>,
+    pub interruption_handling: InterruptionHandling,
+    pub pod_watch: bool,
+    pub enable_gpu_nodes: bool,
+    pub gpu_worker_groups: BTreeMap<String, Group>,
+    #[serde(flatten)]
+    pub cpu_nodes: Option<CpuNodes>,
+    pub environment: String,
+    pub commit_sha: Option<String>,
+    pub repo_name: Option<String>,
+    pub tags: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub cluster: ClusterSettings,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Lifecycle {
+    Active,
+    Observe,
+    Paused,
+    Destroy,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PolicyMode {
+    Runtime,
+    Strict,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum InterruptionHandling {
+    Shared,
+    Exclusive,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    pub instance_types: Vec<String>,
+    pub min_size: u32,
+    pub desired_size: u32,
+    pub max_size: u32,
+    pub capacity_type: CapacityType,
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    pub zones: Vec<String>,
+    pub priority: i32,
+    pub on_demand_fallback: bool,
+    pub fallback_instance_types: Vec<String>,
+    pub fallback_max_size: u32,
+    #[serde(with = "span")]
+    pub fallback_after: Duration,
+    pub on_demand_floor: u32,
+    #[serde(with = "span")]
+    pub drain_before: Duration,
+    #[serde(with = "span")]
+    pub return_after: Duration,
+    #[serde(with = "span")]
+    pub scale_down_after: Duration,
+}
+
+impl Group {
+    fn with_defaults(instance_types: Vec<String>, capacity_type: CapacityType, sizes: Sizes) -> Group {
+        Group {
+            fallback_instance_types: instance_types.clone(),
+            instance_types,
+            min_size: sizes.min,
+            desired_size: sizes.desired,
+            max_size: sizes.max,
+            capacity_type,
+            labels: Labels::new(),
+            taints: Vec::new(),
+            zones: Vec::new(),
+            priority: 0,
+            on_demand_fallback: true,
+            fallback_max_size: sizes.max,
+            fallback_after: Duration::ZERO,
+            on_demand_floor: 0,
+            drain_before: minutes(2),
+            return_after: minutes(15),
+            scale_down_after: minutes(5),
+        }
+    }
+
+    pub fn falls_back(&self) -> bool {
+        self.capacity_type == CapacityType::Spot && self.on_demand_fallback
+    }
+
+    /// Each kind of capacity that the group may buy, with its instance types.
+    pub fn offers(&self) -> impl Iterator<Item = (CapacityType, &[String])> {
+        let fallback = self.falls_back().then_some((CapacityType::OnDemand, self.fallback_instance_types.as_slice()));
+        std::iter::once((self.capacity_type, self.instance_types.as_slice())).chain(fallback)
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Sizes {
+    min: u32,
+    desired: u32,
+    max: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct CpuNodes {
+    pub cpu_node_instance_types: Vec<String>,
+    pub cpu_capacity_type: CapacityType,
+    pub cpu_node_min_size: u32,
+    pub cpu_node_desired_size: u32,
+    pub cpu_node_max_size: u32,
+}
+
+impl Spec {
+    /// The GPU groups and the CPU group, if there is one.
+    pub fn groups(&self) -> BTreeMap<String, Group> {
+        let cpu = self.cpu_nodes.as_ref().map(|cpu| {
+            let sizes =
+                Sizes { min: cpu.cpu_node_min_size, desired: cpu.cpu_node_desired_size, max: cpu.cpu_node_max_size };
+            (
+                CPU_GROUP.to_owned(),
+                Group::with_defaults(cpu.cpu_node_instance_types.clone(), cpu.cpu_capacity_type, sizes),
+            )
+        });
+        self.gpu_worker_groups.clone().into_iter().chain(cpu).collect()
+    }
+
+    /// The user's tags for everything that Spotfall creates.
+    pub fn resource_tags(&self) -> BTreeMap<String, String> {
+        [
+            ("Environment", Some(&self.environment)),
+            ("Commit", self.commit_sha.as_ref()),
+            ("Repository", self.repo_name.as_ref()),
+        ]
+        .into_iter()
+        .filter_map(|(key, value)| Some((key.to_owned(), value?.clone())))
+        .chain(self.tags.clone())
+        .collect()
+    }
+}
+
+/// An error or a warning about one field.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub path: String,
+    pub message: String,
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.path.is_empty() { f.write_str(&self.message) } else { write!(f, "{}: {}", self.path, self.message) }
+    }
+}

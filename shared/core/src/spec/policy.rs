@@ -1,0 +1,124 @@
+//! Judges a well-formed spec as a whole: against its caps, and against what this release can do.
+
+use serde_json::{Map, Value};
+
+use super::fields::{Fields, Findings};
+use super::{Group, InterruptionHandling, Lifecycle, PolicyMode, Spec, cluster};
+use crate::time::minutes;
+use crate::units::GpuCount;
+use crate::{catalog, layout};
+
+const DEFAULT_NODE_GROUP_QUOTA: usize = 30;
+
+pub(super) fn review(spec: &Spec, findings: &Findings) {
+    review_caps(spec, findings);
+    review_support(spec, findings);
+    let pools = layout::most_pools(spec);
+    if pools > DEFAULT_NODE_GROUP_QUOTA {
+        findings.warn(
+            "gpu_worker_groups",
+            format!("needs up to {pools} node groups, and EKS allows {DEFAULT_NODE_GROUP_QUOTA} by default; name fewer zones or sizes, or raise the quota"),
+        );
+    }
+}
+
+fn gpus_per_node(group: &Group) -> impl Iterator<Item = (&str, GpuCount)> {
+    group
+        .offers()
+        .flat_map(|(_, types)| types)
+        .filter_map(|name| Some((name.as_str(), catalog::lookup(name)?.nvidia_gpus)))
+}
+
+fn review_caps(spec: &Spec, findings: &Findings) {
+    let over = |path: &str, fact: String| match spec.gpu_policy_mode {
+        PolicyMode::Strict => findings.error(path, format!("{fact}, which gpu_policy_mode: strict refuses")),
+        PolicyMode::Runtime => findings.warn(path, format!("{fact}; growth will stop at the cap")),
+    };
+    let (group_cap, total_cap) = (spec.gpu_policy_max_per_group, spec.gpu_policy_max_total);
+    let (mut potential_total, mut least_total) = (GpuCount::ZERO, GpuCount::ZERO);
+    for (name, group) in &spec.gpu_worker_groups {
+        let path = format!("gpu_worker_groups.{name}");
+        let counts = || gpus_per_node(group).map(|(_, gpus)| gpus);
+        let potential = counts().max().unwrap_or_default() * group.max_size;
+        let least = counts().min().unwrap_or_default() * group.min_size;
+        if least > group_cap {
+            findings.error(
+                &format!("{path}.min_size"),
+                format!("takes {least}, above gpu_policy_max_per_group ({})", group_cap.0),
+            );
+        } else if potential > group_cap {
+            over(
+                &format!("{path}.max_size"),
+                format!("could reach {potential}, above gpu_policy_max_per_group ({})", group_cap.0),
+            );
+        }
+        if let Some((instance_type, gpus)) = gpus_per_node(group).find(|(_, gpus)| *gpus > group_cap.min(total_cap)) {
+            findings.warn(
+                &format!("{path}.instance_types"),
+                format!("one {instance_type} has {gpus}, more than the caps allow, so none will launch"),
+            );
+        }
+        potential_total += potential;
+        least_total += least;
+    }
+    if least_total > total_cap {
+        findings.error(
+            "gpu_policy_max_total",
+            format!("is {}, but the groups' min_size alone takes {least_total}", total_cap.0),
+        );
+    } else if potential_total > total_cap {
+        over(
+            "gpu_policy_max_total",
+            format!("is {}, and the groups together could reach {potential_total}", total_cap.0),
+        );
+    }
+}
+
+fn review_support(spec: &Spec, findings: &Findings) {
+    const INERT: &str = "has no effect in this release";
+    if spec.create_cluster {
+        findings.warn("create_cluster", "this release only adopts clusters that exist; set it to false to use one");
+    } else {
+        for key in changed_cluster_settings(spec) {
+            findings.warn(&key, "has no effect on an adopted cluster");
+        }
+    }
+    if spec.lifecycle == Lifecycle::Destroy {
+        findings.warn("lifecycle", "this release removes nothing on destroy, and treats it as paused");
+    }
+    if spec.pod_watch {
+        findings.warn("pod_watch", INERT);
+    }
+    let exclusive = spec.interruption_handling == InterruptionHandling::Exclusive;
+    if exclusive {
+        findings.warn("interruption_handling", format!("exclusive {INERT}"));
+    }
+    for (name, group) in &spec.gpu_worker_groups {
+        let path = |key: &str| format!("gpu_worker_groups.{name}.{key}");
+        if group.on_demand_floor > 0 {
+            findings.warn(&path("on_demand_floor"), INERT);
+        }
+        if group.drain_before > minutes(2) {
+            findings.error(&path("drain_before"), "cannot be above 120s, which is all the notice that Spot gives");
+        } else if group.drain_before < minutes(2) && !exclusive {
+            findings.error(
+                &path("drain_before"),
+                "under 120s needs interruption_handling: exclusive, or EKS drains at the notice anyway",
+            );
+        } else if group.drain_before < minutes(2) {
+            findings.warn(&path("drain_before"), INERT);
+        }
+    }
+}
+
+fn changed_cluster_settings(spec: &Spec) -> Vec<String> {
+    let defaults = Fields::open(&Value::Object(Map::new()), "", &Findings::default(), cluster::read);
+    let [given, defaults] = [Some(&spec.cluster), defaults.as_ref()].map(|settings| serde_json::json!(settings));
+    given
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(key, value)| defaults[key] != **value)
+        .map(|(key, _)| key.clone())
+        .collect()
+}

@@ -1,0 +1,79 @@
+//! What EKS, EC2 and Kubernetes allow in names, labels and tags. Refusing early beats a failed node group.
+
+use serde_json::Value;
+
+use super::fields::{Reading, text_like};
+
+pub(super) const LABEL_RULE: &str =
+    "at most 63 letters, digits, '-', '_' or '.', starting and ending with a letter or digit";
+
+pub(super) fn is_label_word(word: &str) -> bool {
+    let alphanumeric = |c: char| c.is_ascii_alphanumeric();
+    word.len() <= 63
+        && word.starts_with(alphanumeric)
+        && word.ends_with(alphanumeric)
+        && word.chars().all(|c| alphanumeric(c) || "-_.".contains(c))
+}
+
+/// The rules that labels and taints share.
+pub(super) fn key_and_value(key: &str, value: &str) -> Reading<()> {
+    let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
+    let is_domain = |prefix: &str| {
+        prefix.split('.').all(|part| is_label_word(part) && !part.contains(|c: char| c == '_' || c.is_uppercase()))
+    };
+    // Kubernetes allows longer keys, but the EKS API does not.
+    if key.len() > 63 || !is_label_word(name) || !prefix.is_none_or(is_domain) {
+        return Err(format!(
+            "the key {key:?} must be {LABEL_RULE}, with an optional lower-case domain and '/' in front"
+        ));
+    }
+    if !value.is_empty() && !is_label_word(value) {
+        return Err(format!("the value {value:?} must be {LABEL_RULE}"));
+    }
+    Ok(())
+}
+
+pub(super) fn label(key: &str, value: &str) -> Reading<()> {
+    key_and_value(key, value)?;
+    if value.is_empty() {
+        return Err("EKS does not take a label with an empty value".to_owned());
+    }
+    let prefix = key.split_once('/').map_or("", |(prefix, _)| prefix);
+    let under = |domain: &str| prefix == domain || prefix.ends_with(&format!(".{domain}"));
+    let kubelet_may_set = under("node.kubernetes.io") || under("kubelet.kubernetes.io");
+    if ["kubernetes.io", "k8s.io", "eks.amazonaws.com", "spotfall"].into_iter().any(under) && !kubelet_may_set {
+        return Err(format!("labels under {prefix}/ are reserved"));
+    }
+    Ok(())
+}
+
+pub(super) fn is_tag_text(text: &str) -> bool {
+    text.chars().count() <= 256 && text.chars().all(|c| c.is_alphanumeric() || " +-=._:/@".contains(c))
+}
+
+pub(super) fn tag(key: &str, value: &str) -> Reading<()> {
+    let lower = key.to_lowercase();
+    if let Some(prefix) = ["aws:", "eks:", "spotfall:"].into_iter().find(|prefix| lower.starts_with(prefix)) {
+        return Err(format!("tags that start with {prefix} are reserved"));
+    }
+    if !(1..=128).contains(&key.chars().count()) || !is_tag_text(key) || !is_tag_text(value) {
+        return Err(
+            "a tag takes letters, digits, spaces and + - = . _ : / @, up to 128 in its key and 256 in its value"
+                .to_owned(),
+        );
+    }
+    Ok(())
+}
+
+pub(super) fn subnet_id(value: &Value) -> Reading<String> {
+    text_like("a subnet id such as subnet-0a1b2c3d", |id| is_id("subnet-", id))(value)
+}
+
+pub(super) fn is_id(prefix: &str, id: &str) -> bool {
+    id.strip_prefix(prefix).is_some_and(is_label_word)
+}
+
+/// A Region or a zone.
+pub(super) fn is_place(name: &str) -> bool {
+    is_label_word(name) && name.matches('-').count() >= 2 && !name.contains(|c: char| c.is_uppercase())
+}

@@ -1,0 +1,98 @@
+//! Points in time, to the second, and spans as people write them.
+
+use std::fmt;
+use std::ops::{Add, Sub};
+use std::time::Duration;
+
+use chrono::{DateTime, SecondsFormat};
+use serde::{Deserialize, Serialize};
+
+pub const fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+pub const fn minutes(count: u64) -> Duration {
+    Duration::from_secs(count * 60)
+}
+
+/// Seconds since the Unix epoch. Stored and shown as RFC 3339.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Timestamp(pub i64);
+
+impl Timestamp {
+    /// Zero when `earlier` is in fact later, as it can be between two machines' clocks.
+    pub fn since(self, earlier: Timestamp) -> Duration {
+        seconds(self.0.saturating_sub(earlier.0).max(0).unsigned_abs())
+    }
+}
+
+impl Add<Duration> for Timestamp {
+    type Output = Timestamp;
+
+    fn add(self, span: Duration) -> Timestamp {
+        Timestamp(self.0.saturating_add_unsigned(span.as_secs()))
+    }
+}
+
+impl Sub<Duration> for Timestamp {
+    type Output = Timestamp;
+
+    fn sub(self, span: Duration) -> Timestamp {
+        Timestamp(self.0.saturating_sub_unsigned(span.as_secs()))
+    }
+}
+
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match DateTime::from_timestamp(self.0, 0) {
+            Some(time) => f.write_str(&time.to_rfc3339_opts(SecondsFormat::Secs, true)),
+            None => write!(f, "{} s after 1970", self.0),
+        }
+    }
+}
+
+impl From<Timestamp> for String {
+    fn from(time: Timestamp) -> String {
+        time.to_string()
+    }
+}
+
+impl TryFrom<String> for Timestamp {
+    type Error = chrono::ParseError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        DateTime::parse_from_rfc3339(&text).map(|time| Timestamp(time.timestamp()))
+    }
+}
+
+/// Reads `90s`, `1h 30m` or a bare number of seconds.
+pub fn parse_span(text: &str) -> Result<Duration, String> {
+    let span = match text.trim().parse() {
+        Ok(count) => seconds(count),
+        Err(_) => {
+            humantime::parse_duration(text).map_err(|_| format!("{text:?} is not a duration such as 90s, 10m or 2h"))?
+        }
+    };
+    if span.subsec_nanos() > 0 {
+        return Err(format!("{text:?} is not a whole number of seconds"));
+    }
+    // `5M` is five months to the parser, and nearly always a slip for five minutes.
+    if span > minutes(90 * 24 * 60) || text.trim_end().ends_with('M') {
+        return Err(format!("{text:?} is too long: the limit is 90 days, and minutes are a lower-case m"));
+    }
+    Ok(span)
+}
+
+/// For `#[serde(with = "span")]`.
+pub mod span {
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(span: &super::Duration, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&humantime::format_duration(*span))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<super::Duration, D::Error> {
+        super::parse_span(&String::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}
