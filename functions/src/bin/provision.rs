@@ -1,0 +1,31 @@
+//! Adopts clusters, and keeps their foundation, access and pools as the spec says.
+
+use std::time::Duration;
+
+use serde_json::json;
+use spotfall_aws::{AutoScalingClient, Ec2Client, EksClient, EksTokens, StacksClient};
+use spotfall_engine::provision::{Provision, Settings};
+use spotfall_functions::{Error, Function, setting};
+use spotfall_kubernetes::ApiServers;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), Error> {
+    // EKS validates a new node group before it answers.
+    let function = Function::start(Duration::from_secs(30)).await?;
+    let settings = &Settings {
+        provision_role: setting("PROVISION_ROLE")?,
+        reconcile_role: setting("RECONCILE_ROLE")?,
+        device_plugin_image: setting("DEVICE_PLUGIN_IMAGE")?,
+    };
+    let (specs, table) = (&function.specs()?, &function.state()?);
+    let (eks, ec2, auto_scaling) =
+        (&EksClient::new(&function.aws), &Ec2Client::new(&function.aws), &AutoScalingClient::new(&function.aws));
+    let stacks = &StacksClient::new(&function.aws, setting("FOUNDATION_ROLE")?);
+    let kubernetes = &ApiServers(EksTokens::new(&function.aws));
+    function
+        .serve(async |context, batch| {
+            let provision = Provision { context, settings, specs, table, eks, ec2, auto_scaling, stacks, kubernetes };
+            Ok(json!(provision.handle(batch).await))
+        })
+        .await
+}

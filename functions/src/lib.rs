@@ -1,0 +1,71 @@
+//! What the five binaries share: settings, the clock and the runtime loop.
+//!
+//! Internal to Spotfall. Nothing here is a public interface, and any release may change it.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+pub use lambda_runtime::Error;
+use lambda_runtime::{LambdaEvent, service_fn};
+use serde_json::Value;
+use spotfall_aws::{SdkConfig, SpecsTable, SqsQueues, StateTable};
+use spotfall_core::time::Timestamp;
+use spotfall_engine::ports::{Clock, Queue};
+use spotfall_engine::{Context, Deployment};
+
+/// For calls on the path of a failover. Several in a row still end inside a 30 s timeout.
+pub const QUICK_CALLS: Duration = Duration::from_secs(5);
+
+pub fn setting(name: &str) -> Result<String, Error> {
+    std::env::var(name).map_err(|error| format!("{name}: {error}").into())
+}
+
+struct SystemClock;
+
+impl Clock for SystemClock {
+    fn now(&self) -> Timestamp {
+        Timestamp::default() + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+    }
+}
+
+pub struct Function {
+    pub aws: SdkConfig,
+    deployment: Deployment,
+    queues: SqsQueues,
+}
+
+impl Function {
+    pub async fn start(call_timeout: Duration) -> Result<Function, Error> {
+        lambda_runtime::tracing::init_default_subscriber();
+        let deployment = Deployment { name: setting("DEPLOYMENT")?, region: setting("AWS_REGION")? };
+        let aws = spotfall_aws::load_config(call_timeout).await;
+        let urls = [
+            (Queue::Reconcile, setting("RECONCILE_QUEUE")?),
+            (Queue::Provision, setting("PROVISION_QUEUE")?),
+            (Queue::DeadLetters, setting("DEAD_LETTER_QUEUE")?),
+        ];
+        Ok(Function { queues: SqsQueues::new(&aws, urls.into()), aws, deployment })
+    }
+
+    pub fn specs(&self) -> Result<SpecsTable, Error> {
+        Ok(SpecsTable::new(&self.aws, setting("SPECS_TABLE")?))
+    }
+
+    pub fn state(&self) -> Result<StateTable, Error> {
+        Ok(StateTable::new(&self.aws, setting("STATE_TABLE")?))
+    }
+
+    /// Payloads stay untyped up to the engine, which reads each record by itself.
+    pub async fn serve(&self, handle: impl AsyncFn(Context<'_>, &Value) -> Result<Value, Error>) -> Result<(), Error> {
+        let handle = &handle;
+        lambda_runtime::run(service_fn(|event: LambdaEvent<Value>| async move {
+            let context = Context {
+                deployment: &self.deployment,
+                invocation: &event.context.request_id,
+                clock: &SystemClock,
+                queues: &self.queues,
+            };
+            handle(context, &event.payload).await
+        }))
+        .await
+    }
+}

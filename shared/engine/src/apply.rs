@@ -1,0 +1,57 @@
+//! Carries out a plan's actions. A failed one is only reported: the next round sees what really happened.
+
+use std::collections::BTreeMap;
+
+use futures::future::join_all;
+use futures::stream::{self, StreamExt};
+use spotfall_core::action::{Action, PodRef, PoolChange};
+use spotfall_core::snapshot::Snapshot;
+
+use crate::pass::Reconcile;
+use crate::ports::Kubernetes;
+use crate::store::Store;
+use crate::{Fault, Outcome};
+
+/// A storm of notices must not open a connection for every pod at once.
+const NODES_AT_ONCE: usize = 16;
+
+pub(crate) async fn apply(
+    ports: &Reconcile<'_>,
+    store: Store<'_>,
+    kubernetes: Result<&dyn Kubernetes, &Fault>,
+    snapshot: &Snapshot,
+    actions: &[Action],
+) -> Vec<Fault> {
+    let mut by_group = BTreeMap::<&str, Vec<&PoolChange>>::new();
+    for action in actions {
+        if let Action::Scale { pool, change } = action
+            && let Some(group) = snapshot.scaling_groups.get(pool)
+        {
+            by_group.entry(&group.name).or_default().push(change);
+        }
+    }
+    // Pools go side by side, and each pool's calls in order: Auto Scaling refuses overlapping changes.
+    let scaling = join_all(by_group.into_iter().map(async |(group, changes)| {
+        let mut faults = Vec::new();
+        for change in changes {
+            faults.extend(ports.auto_scaling.change(group, change).await.err());
+        }
+        faults
+    }));
+    let others = stream::iter(actions).map(async |action| match action {
+        Action::Scale { .. } => Ok(()),
+        Action::Drain { node, cordon, evict } => drain(kubernetes.map_err(Fault::clone)?, node, *cordon, evict).await,
+        Action::Uncordon { node } => kubernetes.map_err(Fault::clone)?.set_cordon(node, false).await,
+        Action::Reap { instance } => ports.ec2.terminate(instance).await,
+        Action::ForgetNotice { instance } => store.forget_notice(instance).await,
+    });
+    let (scaling, others) = futures::join!(scaling, others.buffer_unordered(NODES_AT_ONCE).collect::<Vec<_>>());
+    scaling.into_iter().flatten().chain(others.into_iter().filter_map(Result::err)).collect()
+}
+
+async fn drain(kubernetes: &dyn Kubernetes, node: &str, cordon: bool, pods: &[PodRef]) -> Outcome<()> {
+    if cordon {
+        kubernetes.set_cordon(node, true).await?;
+    }
+    join_all(pods.iter().map(|pod| kubernetes.evict(pod))).await.into_iter().try_for_each(|eviction| eviction.map(drop))
+}

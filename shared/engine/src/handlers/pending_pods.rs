@@ -1,0 +1,55 @@
+//! Alarms and the sweep. An alarm cannot tell what is pending, so all it does is wake a pass.
+
+use futures::future::join_all;
+use serde_json::Value;
+use spotfall_core::names::is_cluster_name;
+
+use super::{SWEEP_PERIOD, handle_each, pass_over, wake};
+use crate::events::Event;
+use crate::ports::{Queue, Specs};
+use crate::{Context, Outcome};
+
+/// The provisioner looks for drift, and for a spec change that the stream lost, on every tenth sweep.
+const SWEEPS_PER_PROVISION: i64 = 10;
+
+pub struct PendingPods<'a> {
+    pub context: Context<'a>,
+    pub specs: &'a dyn Specs,
+}
+
+impl PendingPods<'_> {
+    pub async fn handle(&self, payload: &Value) -> Outcome<()> {
+        handle_each(self.context, payload, async |event| self.handle_event(event).await).await
+    }
+
+    async fn handle_event(&self, event: Event) -> Outcome<()> {
+        match &event {
+            Event::Sweep => {
+                let sweep = self.context.clock.now().0 / SWEEP_PERIOD.as_secs().cast_signed();
+                let queues: &[Queue] = if sweep % SWEEPS_PER_PROVISION == 0 {
+                    &[Queue::Reconcile, Queue::Provision]
+                } else {
+                    &[Queue::Reconcile]
+                };
+                self.wake_clusters(queues, |_| true).await
+            }
+            // A composite alarm names no cluster. Someone pointed it here, and a pass too many is harmless.
+            Event::Alarm { firing: true, clusters, .. } => {
+                self.wake_clusters(&[Queue::Reconcile], |name| clusters.is_empty() || clusters.contains(name)).await
+            }
+            _ => {
+                pass_over(&event);
+                Ok(())
+            }
+        }
+    }
+
+    async fn wake_clusters(&self, queues: &[Queue], wanted: impl Fn(&str) -> bool) -> Outcome<()> {
+        let clusters = self.specs.clusters().await?;
+        let chosen = clusters.iter().filter(|name| is_cluster_name(name) && wanted(name));
+        join_all(chosen.flat_map(|cluster| queues.iter().map(|&queue| wake(self.context, queue, cluster))))
+            .await
+            .into_iter()
+            .collect()
+    }
+}

@@ -1,0 +1,53 @@
+//! The specs table's stream.
+
+use std::collections::BTreeSet;
+
+use aws_lambda_events::streams::{DynamoDbBatchItemFailure, DynamoDbEventResponse};
+use serde_json::Value;
+
+use super::{dead_letter, pass_over, wake};
+use crate::admission::admit;
+use crate::events::{self, Event};
+use crate::ports::{Queue, Specs, Table};
+use crate::store::Store;
+use crate::{Context, Outcome};
+
+pub struct SpecChange<'a> {
+    pub context: Context<'a>,
+    pub specs: &'a dyn Specs,
+    pub table: &'a dyn Table,
+}
+
+impl SpecChange<'_> {
+    pub async fn handle(&self, batch: &Value) -> DynamoDbEventResponse {
+        let mut response = DynamoDbEventResponse::default();
+        let mut seen = BTreeSet::new();
+        for record in events::parse(batch) {
+            let outcome = match &record.event {
+                Event::SpecChange { cluster } if seen.insert(cluster.clone()) => self.admit_and_wake(cluster).await,
+                Event::Malformed { cause } => dead_letter(self.context, record.raw, cause).await,
+                other => {
+                    pass_over(other);
+                    continue;
+                }
+            };
+            if let Err(fault) = outcome {
+                tracing::error!(%fault, subject = record.event.subject(), "the record will be retried");
+                let mut failure = DynamoDbBatchItemFailure::default();
+                failure.item_identifier = record.id;
+                response.batch_item_failures.push(failure);
+            }
+        }
+        response
+    }
+
+    async fn admit_and_wake(&self, cluster: &str) -> Outcome<()> {
+        if admit(self.context, self.specs, Store { table: self.table, cluster }).await?.is_some() {
+            futures::try_join!(
+                wake(self.context, Queue::Provision, cluster),
+                wake(self.context, Queue::Reconcile, cluster)
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! Auto Scaling and EC2.
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use spotfall_core::action::PoolChange;
+use spotfall_core::snapshot::{LaunchFailure, ScalingGroup};
+use spotfall_core::units::InstanceId;
+
+use crate::{Outcome, Tags};
+
+#[async_trait(?Send)]
+pub trait AutoScaling {
+    /// Names that Auto Scaling does not know are left out. `failures` is left empty.
+    async fn groups(&self, names: &[String]) -> Outcome<Vec<ScalingGroup>>;
+    async fn recent_failures(&self, group: &str) -> Outcome<Vec<LaunchFailure>>;
+    async fn change(&self, group: &str, change: &PoolChange) -> Outcome<()>;
+    async fn add_tags(&self, group: &str, tags: &Tags) -> Outcome<()>;
+    async fn remove_tags(&self, group: &str, keys: &[String]) -> Outcome<()>;
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RunningInstance {
+    pub id: InstanceId,
+    pub tags: Tags,
+    /// Not shutting down or terminated.
+    pub alive: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Subnet {
+    pub id: String,
+    pub zone: String,
+    pub vpc_id: String,
+}
+
+/// The adapter adds the hardening: IMDSv2 alone, a hop limit of 1 and an encrypted root volume.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LaunchTemplate {
+    pub name: String,
+    pub disk_gib: u32,
+    /// For the template, and for the instances and volumes that it launches.
+    pub tags: Tags,
+}
+
+#[async_trait(?Send)]
+pub trait Ec2 {
+    /// Ids that EC2 does not know are left out.
+    async fn instances(&self, ids: &[InstanceId]) -> Outcome<Vec<RunningInstance>>;
+    async fn terminate(&self, id: &InstanceId) -> Outcome<()>;
+    /// Ids that EC2 does not know are left out.
+    async fn subnets(&self, ids: &[String]) -> Outcome<Vec<Subnet>>;
+    /// Pairs of zone and instance type.
+    async fn offerings(&self, instance_types: &[String]) -> Outcome<Vec<(String, String)>>;
+    /// The tags of the template with this name, if there is one.
+    async fn launch_template_tags(&self, name: &str) -> Outcome<Option<Tags>>;
+    async fn create_launch_template(&self, template: &LaunchTemplate) -> Outcome<()>;
+    async fn delete_launch_template(&self, name: &str) -> Outcome<()>;
+}

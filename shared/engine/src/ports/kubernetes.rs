@@ -1,0 +1,54 @@
+//! A cluster's API server.
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use spotfall_core::action::PodRef;
+use spotfall_core::kubernetes::{ClusterView, Requirements};
+
+use crate::Outcome;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub url: String,
+    /// A PEM bundle in base64, as EKS gives it.
+    pub certificate_authority: String,
+}
+
+#[derive(Debug, Clone)]
+pub struct DaemonSet {
+    pub namespace: String,
+    pub name: String,
+    pub images: Vec<String>,
+    pub requirements: Requirements,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Eviction {
+    /// The pod is going, or had gone.
+    Done,
+    /// A disruption budget says no for now.
+    Later,
+}
+
+#[async_trait(?Send)]
+pub trait Tokens {
+    /// A bearer token for the function's own role.
+    async fn token(&self, cluster: &str) -> Outcome<String>;
+}
+
+#[async_trait(?Send)]
+pub trait Connector {
+    async fn connect(&self, cluster: &str, endpoint: &Endpoint) -> Outcome<Box<dyn Kubernetes>>;
+}
+
+#[async_trait(?Send)]
+pub trait Kubernetes {
+    /// Everything, fresh, or a fault. Never a part.
+    async fn view(&self) -> Outcome<ClusterView>;
+    async fn set_cordon(&self, node: &str, cordoned: bool) -> Outcome<()>;
+    async fn evict(&self, pod: &PodRef) -> Outcome<Eviction>;
+    async fn daemon_sets(&self) -> Outcome<Vec<DaemonSet>>;
+    /// Server-side apply.
+    async fn apply(&self, manifest: &Value) -> Outcome<()>;
+}

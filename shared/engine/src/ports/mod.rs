@@ -1,0 +1,16 @@
+//! The outside world, as the engine needs it. A port translates; it does not decide.
+
+mod compute;
+mod control_plane;
+mod kubernetes;
+mod storage;
+
+pub use compute::{AutoScaling, Ec2, LaunchTemplate, RunningInstance, Subnet};
+pub use control_plane::{Access, Cluster, Eks, NewNodeGroup, NodeGroup, NodeGroupStatus, Stack, StackState, Stacks};
+pub use kubernetes::{Connector, DaemonSet, Endpoint, Eviction, Kubernetes, Tokens};
+use spotfall_core::time::Timestamp;
+pub use storage::{Expect, Item, Key, Queue, Queues, Specs, Table};
+
+pub trait Clock {
+    fn now(&self) -> Timestamp;
+}

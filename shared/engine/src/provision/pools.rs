@@ -1,0 +1,269 @@
+//! Creates, mends and retires the node groups behind the pools.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use spotfall_core::layout::{self, Site};
+use spotfall_core::names::{GROUP_TAG, POOL_PREFIX, POOL_TAG, ZONE_TAG, fingerprint};
+use spotfall_core::pool::{Pool, PoolState};
+use spotfall_core::snapshot::ScalingGroup;
+use spotfall_core::spec::MAX_GROUP_SIZE;
+use spotfall_core::time::{Timestamp, minutes};
+use spotfall_core::units::PoolName;
+
+use super::{Halt, Run};
+use crate::ports::{LaunchTemplate, NewNodeGroup, NodeGroup, NodeGroupStatus};
+use crate::{Fault, FaultKind, Outcome, Tags};
+
+/// A pass that began before a pool was retired may still grow it. By now any such pass has ended.
+const RETIREMENT_GRACE: Duration = minutes(2);
+/// A pool that fails again and again is rebuilt only in the first part of each period, to bound the churn.
+const REBUILD_PERIOD: Duration = minutes(15);
+const REBUILD_WINDOW: Duration = minutes(2);
+/// EKS adds these, and they would have Cluster Autoscaler resize our groups.
+const AUTOSCALER_TAG_PREFIX: &str = "k8s.io/cluster-autoscaler/";
+
+/// What AWS has for one pool.
+#[derive(Clone, Copy)]
+struct Found<'a> {
+    node_group: &'a NodeGroup,
+    scaling: Option<&'a ScalingGroup>,
+}
+
+impl Found<'_> {
+    fn is_empty(&self) -> bool {
+        self.scaling.is_none_or(ScalingGroup::is_empty)
+    }
+}
+
+impl Run<'_> {
+    pub(super) async fn converge_pools(&mut self, wanted: Vec<Pool>, node_role: &str) -> Result<(), Halt> {
+        let node_groups = self.ports.eks.node_groups(self.store.cluster, POOL_PREFIX).await?;
+        let (ours, others): (Vec<_>, Vec<_>) = node_groups.into_iter().partition(|group| self.is_ours(&group.tags));
+        if let Some(taken) = others.iter().find(|group| wanted.iter().any(|pool| pool.name == group.name)) {
+            return Err(Halt::NameTaken { what: format!("the node group {}", taken.name) });
+        }
+        let names: Vec<_> = ours.iter().filter_map(|group| group.scaling_group.clone()).collect();
+        let scaling_groups = self.ports.auto_scaling.groups(&names).await?;
+        let scaling_of = |group: &NodeGroup| {
+            scaling_groups.iter().find(|scaling| Some(&scaling.name) == group.scaling_group.as_ref())
+        };
+        let found: BTreeMap<_, _> =
+            ours.iter().map(|group| (&group.name, Found { node_group: group, scaling: scaling_of(group) })).collect();
+
+        // One pool's trouble holds up no other.
+        let mut halts = Vec::new();
+        let mut pools = Vec::new();
+        let needed = wanted.len();
+        for pool in &wanted {
+            let found = found.get(&pool.name).copied();
+            let current = self.as_found(pool, found);
+            halts.extend(self.build(pool, &current, found, node_role).await.err());
+            pools.push(current);
+        }
+        let quota = halts.iter().position(|halt| matches!(halt, Halt::Fault(fault) if fault.kind == FaultKind::Quota));
+        let building = pools.iter().filter(|pool| pool.state == PoolState::Creating).count();
+        let replaced = pools.iter().all(|pool| pool.state == PoolState::Usable)
+            || (building == 0 && pools.iter().any(|pool| pool.state == PoolState::Usable));
+
+        for pool in self.obsolete(&wanted, &ours) {
+            let found = found.get(&pool.name).copied();
+            // New pools come first, unless the quota leaves room for them only once empty old ones have gone.
+            let retire = replaced
+                || pool.state == PoolState::Retired
+                || (quota.is_some() && found.is_none_or(|found| found.is_empty()));
+            let pool = if retire { self.in_state(&pool, PoolState::Retired) } else { pool };
+            match self.remove_if_due(&pool, found).await {
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(fault) => halts.push(fault.into()),
+            }
+            pools.push(Pool { scaling_group: found.and_then(|found| found.node_group.scaling_group.clone()), ..pool });
+        }
+        let retiring = pools.len() - needed;
+        self.record(|inventory| inventory.pools = pools).await?;
+
+        match quota.map(|index| halts.swap_remove(index)) {
+            Some(Halt::Fault(fault)) => Err(Halt::NodeGroupQuota { needed, fault }),
+            _ => match halts.iter().position(|halt| !matches!(halt, Halt::PoolsBusy { .. })) {
+                Some(index) => Err(halts.swap_remove(index)),
+                None if !halts.is_empty() => Err(Halt::PoolsBusy { count: halts.len() }),
+                None if retiring > 0 => Err(Halt::PoolsRetiring { count: retiring }),
+                None => Ok(()),
+            },
+        }
+    }
+
+    /// The pool as passes should see it, which is as it is and not as it is wanted.
+    fn as_found(&self, wanted: &Pool, found: Option<Found>) -> Pool {
+        use NodeGroupStatus::{Active, CreateFailed, Creating, Degraded, DeleteFailed, Deleting, Updating};
+        let before = self.recorded(&wanted.name).map(|pool| pool.state);
+        let unbuilt = if before.is_none_or(|state| state == PoolState::Creating) {
+            PoolState::Creating
+        } else {
+            PoolState::Rebuilding
+        };
+        let Some(Found { node_group, scaling }) = found else { return self.in_state(wanted, unbuilt) };
+        let state = match node_group.status {
+            Active | Degraded | Updating if scaling.is_some() => PoolState::Usable,
+            Active | Degraded | Updating | Creating => unbuilt,
+            CreateFailed | Deleting | DeleteFailed => PoolState::Rebuilding,
+        };
+        Pool {
+            labels: node_group.labels.clone(),
+            taints: node_group.taints.clone(),
+            scaling_group: node_group.scaling_group.clone(),
+            ..self.in_state(wanted, state)
+        }
+    }
+
+    async fn build(
+        &self,
+        wanted: &Pool,
+        current: &Pool,
+        found: Option<Found<'_>>,
+        node_role: &str,
+    ) -> Result<(), Halt> {
+        let (eks, cluster) = (self.ports.eks, self.store.cluster);
+        let busy = Err(Halt::PoolsBusy { count: 1 });
+        let Some(found @ Found { node_group, scaling }) = found else {
+            return self.create(wanted, node_role).await.and(busy);
+        };
+        if let Some(scaling) = scaling {
+            self.claim(wanted, scaling).await?;
+        }
+        let lost_its_group = scaling.is_none() && node_group.status == NodeGroupStatus::Degraded;
+        if lost_its_group || matches!(node_group.status, NodeGroupStatus::CreateFailed | NodeGroupStatus::DeleteFailed)
+        {
+            let into_period = self.now().since(current.state_since).as_secs() % REBUILD_PERIOD.as_secs();
+            if found.is_empty() && into_period < REBUILD_WINDOW.as_secs() {
+                eks.delete_node_group(cluster, &wanted.name).await?;
+            }
+            return Err(Halt::PoolFailed { pool: wanted.name.clone(), issues: node_group.health_issues.join("; ") });
+        }
+        if current.state != PoolState::Usable {
+            return busy;
+        }
+        let as_set = |pool: &Pool| pool.taints.iter().cloned().collect::<BTreeSet<_>>();
+        if wanted.labels != current.labels || as_set(wanted) != as_set(current) {
+            if node_group.status != NodeGroupStatus::Updating {
+                eks.relabel_node_group(cluster, node_group, &wanted.labels, &wanted.taints).await?;
+            }
+            return busy;
+        }
+        Ok(())
+    }
+
+    async fn create(&self, pool: &Pool, node_role: &str) -> Result<(), Halt> {
+        let template = LaunchTemplate {
+            name: self.template_name(&pool.name),
+            disk_gib: pool.shape.disk_gib(),
+            tags: self.tags_of(pool),
+        };
+        match self.ports.ec2.launch_template_tags(&template.name).await? {
+            None => self.ports.ec2.create_launch_template(&template).await?,
+            Some(tags) if self.is_ours(&tags) => {}
+            Some(_) => return Err(Halt::NameTaken { what: format!("the launch template {}", template.name) }),
+        }
+        let group = NewNodeGroup {
+            name: pool.name.clone(),
+            capacity_type: pool.capacity_type,
+            instance_types: pool.instance_types.clone(),
+            subnets: pool.subnets.clone(),
+            labels: pool.labels.clone(),
+            taints: pool.taints.clone(),
+            tags: template.tags,
+            ami_type: pool.shape.ami_type().to_owned(),
+            // Never changed afterwards: updating a node group's sizes lets EKS end nodes regardless of budgets.
+            max_size: MAX_GROUP_SIZE,
+            node_role: node_role.to_owned(),
+            launch_template: template.name,
+        };
+        Ok(self.ports.eks.create_node_group(self.store.cluster, &group).await?)
+    }
+
+    /// A node group's tags do not reach its Auto Scaling group, and IAM lets a pass change only groups that have ours.
+    async fn claim(&self, pool: &Pool, scaling: &ScalingGroup) -> Outcome<()> {
+        if !self.is_ours(&scaling.tags) {
+            self.ports.auto_scaling.add_tags(&scaling.name, &self.tags_of(pool)).await?;
+        }
+        let discovery: Vec<_> =
+            scaling.tags.keys().filter(|key| key.starts_with(AUTOSCALER_TAG_PREFIX)).cloned().collect();
+        if discovery.is_empty() { Ok(()) } else { self.ports.auto_scaling.remove_tags(&scaling.name, &discovery).await }
+    }
+
+    /// Pools that are recorded, or tagged as ours, and that the spec does not call for.
+    fn obsolete(&self, wanted: &[Pool], ours: &[NodeGroup]) -> Vec<Pool> {
+        let unrecorded = ours.iter().filter(|group| self.recorded(&group.name).is_none()).filter_map(|group| {
+            let site = Site {
+                zone: group.tags.get(ZONE_TAG)?,
+                subnets: group.subnets.clone(),
+                capacity_type: group.capacity_type,
+            };
+            let pool = layout::recover(
+                group.name.clone(),
+                group.tags.get(GROUP_TAG)?,
+                site,
+                &group.instance_types,
+                self.now(),
+            )?;
+            Some(Pool { labels: group.labels.clone(), taints: group.taints.clone(), state: PoolState::Retired, ..pool })
+        });
+        self.inventory
+            .value
+            .pools
+            .iter()
+            .cloned()
+            .chain(unrecorded)
+            .filter(|pool| wanted.iter().all(|kept| kept.name != pool.name))
+            .collect()
+    }
+
+    /// Returns whether nothing is left of the pool.
+    async fn remove_if_due(&self, pool: &Pool, found: Option<Found<'_>>) -> Outcome<bool> {
+        let Some(found) = found else {
+            let template = self.template_name(&pool.name);
+            if self.ports.ec2.launch_template_tags(&template).await?.is_some_and(|tags| self.is_ours(&tags)) {
+                self.ports.ec2.delete_launch_template(&template).await?;
+            }
+            return Ok(true);
+        };
+        let due = pool.state == PoolState::Retired && self.now().since(pool.state_since) >= RETIREMENT_GRACE;
+        // A detached instance still needs its pool on record, to be drained by.
+        if due
+            && found.is_empty()
+            && found.node_group.status != NodeGroupStatus::Deleting
+            && !self.store.notices().await?.values().any(|notice| notice.pool == pool.name)
+        {
+            Fault::allow(FaultKind::Conflict, self.ports.eks.delete_node_group(self.store.cluster, &pool.name).await)?;
+        }
+        Ok(false)
+    }
+
+    fn in_state(&self, pool: &Pool, state: PoolState) -> Pool {
+        let state_since = self
+            .recorded(&pool.name)
+            .filter(|before| before.state == state)
+            .map_or(self.now(), |before| before.state_since);
+        Pool { state, state_since, ..pool.clone() }
+    }
+
+    fn recorded(&self, name: &PoolName) -> Option<&Pool> {
+        self.inventory.value.pools.iter().find(|pool| pool.name == *name)
+    }
+
+    fn tags_of(&self, pool: &Pool) -> Tags {
+        let own = [(POOL_TAG, &pool.name.0), (GROUP_TAG, &pool.group), (ZONE_TAG, &pool.zone)]
+            .map(|(key, value)| (key.to_owned(), value.clone()));
+        self.tags.clone().into_iter().chain(own).collect()
+    }
+
+    /// Launch template names are shared by every cluster in the Region.
+    fn template_name(&self, pool: &PoolName) -> String {
+        format!("{pool}-{}", fingerprint(&[&self.ports.context.deployment.name, self.store.cluster]))
+    }
+
+    fn now(&self) -> Timestamp {
+        self.ports.context.clock.now()
+    }
+}

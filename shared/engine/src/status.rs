@@ -1,0 +1,102 @@
+//! The `status` item: what a person reads to learn where a cluster stands, and why.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+use spotfall_core::plan::Usage;
+use spotfall_core::pool::PoolState;
+use spotfall_core::reason::{Decision, Wait};
+use spotfall_core::spec::Finding;
+use spotfall_core::time::Timestamp;
+use spotfall_core::units::{GpuCount, PoolName};
+
+use crate::store::{STATUS, Store};
+use crate::{Fault, FaultKind, Outcome};
+
+/// Three functions write a section each, so a write can lose a race.
+const WRITE_ATTEMPTS: u32 = 5;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub spec: Option<SpecStatus>,
+    pub provisioning: Option<ProvisioningStatus>,
+    pub capacity: Option<CapacityStatus>,
+    pub changed_at: Timestamp,
+}
+
+/// A typed reason for programs, beside its wording for people.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Explained<T> {
+    pub message: String,
+    #[serde(flatten)]
+    pub detail: T,
+}
+
+impl<T: Display> From<T> for Explained<T> {
+    fn from(detail: T) -> Self {
+        Explained { message: detail.to_string(), detail }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SpecStatus {
+    pub state: SpecState,
+    pub errors: Vec<Finding>,
+    pub warnings: Vec<Finding>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SpecState {
+    Accepted,
+    /// The last accepted spec, if there is one, stays in force.
+    Refused,
+    /// The row is gone. The cluster stands as it was, unmanaged.
+    Deleted,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ProvisioningStatus {
+    pub phase: Phase,
+    pub reason: Option<String>,
+    pub message: Option<String>,
+    pub pools: BTreeMap<PoolName, PoolState>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    InProgress,
+    Ready,
+    /// A person has to act, and `message` says how.
+    Blocked,
+    Paused,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct CapacityStatus {
+    pub gpus: GpuCount,
+    pub gpu_cap: GpuCount,
+    pub groups: BTreeMap<String, Usage>,
+    pub waits: Vec<Explained<Wait>>,
+    /// What `lifecycle: observe` keeps it from doing.
+    pub withheld: Vec<Explained<Decision>>,
+    pub failures: Vec<String>,
+}
+
+/// Applies `change`, and writes only if that changed anything.
+pub(crate) async fn update(store: Store<'_>, now: Timestamp, change: impl Fn(&mut Status)) -> Outcome<()> {
+    for _ in 0..WRITE_ATTEMPTS {
+        let mut stored = store.read_or_default::<Status>(STATUS).await?;
+        let mut status = stored.value.clone();
+        change(&mut status);
+        if status != stored.value {
+            status.changed_at = now;
+        }
+        if Fault::allow(FaultKind::Conflict, store.replace(STATUS, &mut stored, status).await)?.is_some() {
+            return Ok(());
+        }
+    }
+    Err(Fault::new(FaultKind::Conflict, "write the status", "other writers kept getting there first"))
+}

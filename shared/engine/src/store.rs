@@ -1,0 +1,156 @@
+//! The state table's items, typed. Each has one writer, apart from `lease` and `status`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use spotfall_core::memory::Memory;
+use spotfall_core::pool::Pool;
+use spotfall_core::reason::Decision;
+use spotfall_core::snapshot::Notice;
+use spotfall_core::spec::Spec;
+use spotfall_core::time::{Timestamp, minutes};
+use spotfall_core::units::InstanceId;
+
+use crate::ports::{Endpoint, Expect, Item, Key, Table};
+use crate::status::Explained;
+use crate::{Fault, FaultKind, Outcome};
+
+/// Stored on every item. A release refuses items from a later format rather than misread them.
+pub const FORMAT: u64 = 1;
+pub const HISTORY_PREFIX: &str = "history#";
+const NOTICE_PREFIX: &str = "notice#";
+const HISTORY_LIFETIME: Duration = minutes(30 * 24 * 60);
+/// A pass deletes a notice once its instance is gone. This is for clusters that no pass visits.
+const NOTICE_LIFETIME: Duration = minutes(7 * 24 * 60);
+
+pub const ACCEPTED: &str = "accepted";
+pub const INVENTORY: &str = "inventory";
+pub const MEMORY: &str = "memory";
+pub const STATUS: &str = "status";
+
+/// The last spec that passed validation.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Accepted {
+    pub spec: Spec,
+}
+
+/// What the provisioner found and made, so that a pass needs no EKS call.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Inventory {
+    /// Absent while the cluster is not adopted. No pass runs then.
+    pub endpoint: Option<Endpoint>,
+    pub pools: Vec<Pool>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Remembered {
+    pub memory: Memory,
+}
+
+/// One round of a pass that decided something.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct HistoryEntry {
+    pub at: Timestamp,
+    pub pass: String,
+    pub decisions: Vec<Explained<Decision>>,
+    pub failures: Vec<String>,
+}
+
+/// A value, and the revision to replace if it is written back.
+#[derive(Debug, Clone, Default)]
+pub struct Stored<T> {
+    pub value: T,
+    pub revision: Option<String>,
+}
+
+impl<T> Stored<T> {
+    pub fn unchanged(&self) -> Expect<'_> {
+        self.revision.as_deref().map_or(Expect::Absent, Expect::Revision)
+    }
+}
+
+/// One cluster's part of the table.
+#[derive(Clone, Copy)]
+pub struct Store<'a> {
+    pub table: &'a dyn Table,
+    pub cluster: &'a str,
+}
+
+impl Store<'_> {
+    pub async fn read<T: DeserializeOwned>(&self, item: &str) -> Outcome<Stored<Option<T>>> {
+        let Some(found) = self.table.get(self.key(item)).await? else {
+            return Ok(Stored { value: None, revision: None });
+        };
+        Ok(Stored { value: Some(decode(&found)?), revision: Some(found.revision) })
+    }
+
+    pub async fn read_or_default<T: DeserializeOwned + Default>(&self, item: &str) -> Outcome<Stored<T>> {
+        let Stored { value, revision } = self.read(item).await?;
+        Ok(Stored { value: value.unwrap_or_default(), revision })
+    }
+
+    pub async fn write(&self, item: &str, value: &impl Serialize, expect: Expect<'_>) -> Outcome<String> {
+        self.table.put(self.key(item), encode(value), expect, None).await
+    }
+
+    /// Writes `value` if it differs from what was read, and fails if someone else has written since.
+    pub async fn replace<T: Serialize + PartialEq>(&self, item: &str, stored: &mut Stored<T>, value: T) -> Outcome<()> {
+        if stored.value != value {
+            let revision = self.write(item, &value, stored.unchanged()).await?;
+            *stored = Stored { value, revision: Some(revision) };
+        }
+        Ok(())
+    }
+
+    pub async fn delete(&self, item: &str, expect: Expect<'_>) -> Outcome<()> {
+        self.table.delete(self.key(item), expect).await
+    }
+
+    pub async fn notices(&self) -> Outcome<BTreeMap<InstanceId, Notice>> {
+        let items = self.table.list(self.key(NOTICE_PREFIX)).await?;
+        items.iter().map(|item| Ok((item.name.trim_start_matches(NOTICE_PREFIX).into(), decode(item)?))).collect()
+    }
+
+    /// The first notice for an instance stands.
+    pub async fn add_notice(&self, instance: &InstanceId, notice: &Notice) -> Outcome<()> {
+        let item = format!("{NOTICE_PREFIX}{instance}");
+        let written = self
+            .table
+            .put(self.key(&item), encode(notice), Expect::Absent, Some(notice.deadline + NOTICE_LIFETIME))
+            .await;
+        Fault::allow(FaultKind::Conflict, written).map(drop)
+    }
+
+    pub async fn forget_notice(&self, instance: &InstanceId) -> Outcome<()> {
+        self.delete(&format!("{NOTICE_PREFIX}{instance}"), Expect::Anything).await
+    }
+
+    pub async fn add_history(&self, entry: &HistoryEntry, round: u32) -> Outcome<()> {
+        let item = format!("{HISTORY_PREFIX}{}#{}#{round}", entry.at, entry.pass);
+        self.table
+            .put(self.key(&item), encode(entry), Expect::Anything, Some(entry.at + HISTORY_LIFETIME))
+            .await
+            .map(drop)
+    }
+
+    fn key<'k>(&'k self, item: &'k str) -> Key<'k> {
+        Key { cluster: self.cluster, item }
+    }
+}
+
+fn encode(value: &impl Serialize) -> Value {
+    let mut body = json!(value);
+    body["format"] = FORMAT.into();
+    body
+}
+
+pub fn decode<T: DeserializeOwned>(item: &Item) -> Outcome<T> {
+    let unreadable = |why: String| Fault::new(FaultKind::Invalid, format!("read the state item {}", item.name), why);
+    match item.body["format"].as_u64() {
+        Some(FORMAT) => T::deserialize(&item.body).map_err(|error| unreadable(error.to_string())),
+        _ => Err(unreadable(format!("its format is {}, and this release reads {FORMAT}", item.body["format"]))),
+    }
+}

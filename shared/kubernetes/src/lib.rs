@@ -1,0 +1,9 @@
+//! The engine's Kubernetes port, on `kube`.
+//!
+//! Internal to Spotfall. Nothing here is a public interface, and any release may change it.
+
+mod client;
+mod objects;
+mod requirements;
+
+pub use client::ApiServers;
