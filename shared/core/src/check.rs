@@ -39,7 +39,7 @@ pub fn check(spec: &Spec, snapshot: &Snapshot, before: &Memory, plan: &Plan, now
                 let scaling = scaling.ok_or_else(|| Violation::NotOurs(pool.to_string()))?;
                 match *change {
                     PoolChange::SetDesired { desired } if desired > scaling.desired => {
-                        drop(raised.insert(pool, desired))
+                        raised.insert(pool, desired);
                     }
                     _ => check_change(snapshot, pool, scaling, change, now)?,
                 }

@@ -29,7 +29,9 @@ impl Resources {
             "ephemeral-storage" => self.storage_bytes = whole,
             "pods" => self.pods = whole,
             GPU_RESOURCE => self.gpus = whole,
-            _ => drop(self.extended.insert(name.to_owned(), whole)),
+            _ => {
+                self.extended.insert(name.to_owned(), whole);
+            }
         }
     }
 

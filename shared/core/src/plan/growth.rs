@@ -90,7 +90,9 @@ fn fitting_pools<'a>(survey: &Survey<'a>, supply: &Supply, class: &Class) -> Res
     for view in survey.pools.iter().filter(|view| !view.is_retired()) {
         match supply.misfit(view, class.ask).or_else(|| wasted_gpus(view, class)) {
             // A group's pools go from small to large, and the largest says most.
-            Some(cause) => drop(causes.insert(&view.pool.group, cause)),
+            Some(cause) => {
+                causes.insert(&view.pool.group, cause);
+            }
             None => fitting.push(*view),
         }
     }

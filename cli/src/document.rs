@@ -1,0 +1,92 @@
+//! Reads a spec file, in YAML, JSON or Terraform's variable syntax, into one kind of document.
+
+use std::fmt;
+use std::path::Path;
+
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Value};
+
+use crate::input::{Refusal, read_text};
+
+const MAX_FILE_BYTES: usize = 1 << 20;
+/// The HCL parser recurses with no limit of its own.
+const MAX_TFVARS_DEPTH: i32 = 32;
+
+pub fn read(path: &Path) -> Result<Value, Refusal> {
+    let text = read_text(path)?;
+    if text.len() > MAX_FILE_BYTES {
+        return Err(Refusal::of(path, "is over 1 MiB, which no spec is"));
+    }
+    let parsed = match path.extension().map(|extension| extension.to_ascii_lowercase()) {
+        Some(extension) if extension == "json" => {
+            serde_json::from_str(&text).map(|Unique(document)| document).map_err(|error| error.to_string())
+        }
+        Some(extension) if extension == "tfvars" => from_tfvars(&text),
+        _ => from_yaml(&text),
+    };
+    parsed.map_err(|cause| Refusal::of(path, cause))
+}
+
+pub fn from_yaml(text: &str) -> Result<Value, String> {
+    serde_saphyr::from_str(text).map_err(|error| error.to_string())
+}
+
+fn from_tfvars(text: &str) -> Result<Value, String> {
+    let mut depths = text.chars().scan(0, |depth, c| {
+        *depth = (*depth + i32::from("[{(".contains(c)) - i32::from("]})".contains(c))).max(0);
+        Some(*depth)
+    });
+    if depths.any(|depth| depth > MAX_TFVARS_DEPTH) {
+        return Err(format!("is nested more than {MAX_TFVARS_DEPTH} deep"));
+    }
+    // With no variables and no functions, as Terraform reads a .tfvars file.
+    hcl::eval::from_str(text, &hcl::eval::Context::new()).map_err(|error| error.to_string())
+}
+
+/// JSON in which no key is repeated. A plain parse would keep the last and drop the first without a word.
+struct Unique(Value);
+
+impl<'de> Deserialize<'de> for Unique {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(UniqueVisitor).map(Unique)
+    }
+}
+
+struct UniqueVisitor;
+
+macro_rules! visit_scalars {
+    ($($method:ident: $type:ty),*) => {
+        $(fn $method<E>(self, scalar: $type) -> Result<Value, E> {
+            Ok(scalar.into())
+        })*
+    };
+}
+
+impl<'de> Visitor<'de> for UniqueVisitor {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose()).map(|item| item.map(|Unique(value)| value)).collect()
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
+        let mut map = Map::new();
+        while let Some(key) = entries.next_key::<String>()? {
+            if map.contains_key(&key) {
+                return Err(de::Error::custom(format!("the key {key} is repeated")));
+            }
+            map.insert(key, entries.next_value::<Unique>()?.0);
+        }
+        Ok(map.into())
+    }
+}

@@ -1,0 +1,23 @@
+//! Users' files, and refusing them.
+
+use std::fmt::Display;
+use std::path::Path;
+
+/// Input that a command cannot use, with the cause.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refusal(pub String);
+
+impl Refusal {
+    pub fn of(path: &Path, cause: impl Display) -> Refusal {
+        Refusal(format!("{}: {cause}", path.display()))
+    }
+}
+
+pub fn read_text(path: &Path) -> Result<String, Refusal> {
+    let bytes = std::fs::read(path).map_err(|error| Refusal::of(path, error))?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        (_, _, true) => Err(Refusal::of(path, "is not UTF-8 text; save it as UTF-8")),
+    }
+}

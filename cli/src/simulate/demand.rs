@@ -1,0 +1,110 @@
+//! What the simulated users ask for, over time.
+
+use std::path::Path;
+use std::time::Duration;
+
+use spotfall_core::time::{minutes, seconds};
+
+use crate::input::{Refusal, read_text};
+
+/// For one service or job.
+pub const MAX_PODS: u32 = 10_000;
+const COLUMNS: [&str; 3] = ["start_s", "end_s", "gpus"];
+
+/// From `at` on, the workload wants this many one-GPU pods.
+pub struct Change {
+    pub at: Duration,
+    pub workload: String,
+    pub replicas: u32,
+}
+
+impl Change {
+    pub fn service(minute: u64, replicas: u32) -> Change {
+        Change { at: minutes(minute), workload: "service".to_owned(), replicas }
+    }
+}
+
+/// A small service, then a burst above the built-in spec's cap, then nothing.
+pub fn tour() -> Vec<Change> {
+    vec![Change::service(0, 3), Change::service(65, 10), Change::service(80, 3), Change::service(285, 0)]
+}
+
+/// The changes, in order of time.
+pub fn read(path: &Path) -> Result<Vec<Change>, Refusal> {
+    parse(&read_text(path)?).map_err(|cause| Refusal::of(path, cause))
+}
+
+fn parse(text: &str) -> Result<Vec<Change>, String> {
+    let (mut rows, columns, width) = find_header(text)?;
+    let mut changes = Vec::new();
+    for (index, row) in rows.records().enumerate() {
+        let row = row.map_err(|error| error.to_string())?;
+        let line = row.position().map_or(0, csv::Position::line);
+        if row.iter().all(str::is_empty) {
+            continue;
+        }
+        if row.iter().skip(width).any(|cell| !cell.is_empty()) {
+            return Err(format!("line {line} has more cells than the header; is there a comma inside a number?"));
+        }
+        let [start, end, gpus] = [0, 1, 2].map(|column| {
+            let cell = row.get(columns[column]).unwrap_or_default();
+            number(cell).map_err(|cause| format!("line {line}: {} is {cell:?}, {cause}", COLUMNS[column]))
+        });
+        let (start, end, gpus) = (start?, end?, gpus?);
+        if gpus.fract() != 0.0 || gpus > f64::from(MAX_PODS) {
+            return Err(format!("line {line}: gpus is {gpus}, and must be a whole number up to {MAX_PODS}"));
+        }
+        if end < start {
+            return Err(format!("line {line}: end_s ({end}) is before start_s ({start})"));
+        }
+        // Named by position, since ids need be neither present nor unique.
+        let change = |at: f64, replicas| Change {
+            at: seconds(at.round() as u64),
+            workload: format!("job-{}", index + 1),
+            replicas,
+        };
+        changes.extend([change(start, gpus as u32), change(end, 0)]);
+    }
+    if changes.is_empty() {
+        return Err("has no rows below its header".to_owned());
+    }
+    changes.sort_by_key(|change| change.at);
+    Ok(changes)
+}
+
+/// A reader placed after the header, the positions of `COLUMNS`, and the header's width.
+/// Spreadsheets choose the separator by locale, and people put titles above the header.
+fn find_header(text: &str) -> Result<(csv::Reader<&[u8]>, Vec<usize>, usize), String> {
+    for separator in *b",;\t" {
+        let mut rows = csv::ReaderBuilder::new()
+            .delimiter(separator)
+            .has_headers(false)
+            .flexible(true)
+            .trim(csv::Trim::All)
+            .from_reader(text.as_bytes());
+        let header = rows.records().map_while(Result::ok).find_map(|row| {
+            let names: Vec<_> = row.iter().map(|name| name.to_lowercase().replace([' ', '-'], "_")).collect();
+            let columns: Option<Vec<_>> =
+                COLUMNS.iter().map(|wanted| names.iter().position(|name| name == wanted)).collect();
+            columns.map(|columns| (columns, names))
+        });
+        let Some((columns, names)) = header else { continue };
+        return match COLUMNS.iter().find(|wanted| names.iter().filter(|name| name == wanted).count() > 1) {
+            Some(repeated) => Err(format!("has two columns named {repeated}")),
+            None => Ok((rows, columns, names.len())),
+        };
+    }
+    Err(format!("has no header with the columns {}, separated by commas, semicolons or tabs", COLUMNS.join(", ")))
+}
+
+fn number(cell: &str) -> Result<f64, &'static str> {
+    // 1.500 is one and a half in some countries, and fifteen hundred in others.
+    if cell
+        .split_once('.')
+        .is_some_and(|(whole, fraction)| (1..=3).contains(&whole.len()) && whole != "0" && fraction.len() == 3)
+    {
+        return Err("which could be decimals or thousands; write it without the dot");
+    }
+    let parsed = cell.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
+    parsed.ok_or("not a plain number of zero or more, such as 3600")
+}

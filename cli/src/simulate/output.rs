@@ -1,0 +1,111 @@
+//! A run's timeline, bill and records.
+
+use std::path::Path;
+
+use spotfall_core::names::GROUP_TAG;
+use spotfall_core::spec::Spec;
+use spotfall_core::time::{Timestamp, seconds};
+use spotfall_sim::START;
+use spotfall_sim::record::{Moment, Record, Summary, gpu_instances, gpu_pods};
+use spotfall_sim::world::World;
+
+const LINES_SHOWN: usize = 100;
+
+pub fn timeline(record: &Record, whole: bool) -> String {
+    let shown = if whole { record.timeline.len() } else { LINES_SHOWN };
+    let mut text = String::new();
+    for (time, moment) in record.timeline.iter().take(shown) {
+        let elapsed = time.since(START).as_secs();
+        let (actor, what) = match moment {
+            Moment::World(what) => ("world", what.clone()),
+            Moment::Spotfall(decision) => ("spotfall", decision.to_string()),
+        };
+        text += &format!("{:3}:{:02}:{:02}  {actor:<8}  {what}\n", elapsed / 3600, elapsed / 60 % 60, elapsed % 60);
+    }
+    if record.timeline.len() > shown {
+        text += &format!("... and {} more lines, which --timeline prints\n", record.timeline.len() - shown);
+    }
+    text
+}
+
+pub fn bill(summary: &Summary, spec: &Spec, spot_price_ratio: f64) -> String {
+    let percent = |share: f64| format!("{:.1}%", share * 100.0);
+    let total = summary.spot_cost_usd + summary.on_demand_cost_usd;
+    let against =
+        summary.cost_ratio.map(|ratio| format!(", so the bill is {} of that", percent(ratio))).unwrap_or_default();
+    let mut lines = vec![
+        format!(
+            "Simulated {}, with Spot at {} of the On-Demand price:",
+            humantime::format_duration(seconds(summary.duration_s)),
+            percent(spot_price_ratio)
+        ),
+        format!(
+            "  Served           {} of {:.1} demanded GPU hours",
+            percent(summary.served),
+            summary.demanded_gpu_hours
+        ),
+        format!("  Every pod Ready  {} of the time", percent(summary.availability)),
+        format!("  Interruptions    {}", summary.interruptions),
+        format!("  Voluntary moves  {}", summary.voluntary_moves),
+        format!("  Peak             {}, under a cap of {}", summary.peak_gpus, spec.gpu_policy_max_total.0),
+        format!(
+            "  Bill             ${total:.2}: ${:.2} Spot and ${:.2} On-Demand",
+            summary.spot_cost_usd, summary.on_demand_cost_usd
+        ),
+        format!("  All On-Demand    ${:.2}{against}", summary.all_on_demand_cost_usd),
+    ];
+    lines.extend(
+        summary.violations.iter().map(|violation| format!("Spotfall broke a promise, which is a bug: {violation}")),
+    );
+    lines.join("\n")
+}
+
+pub fn write_records(folder: &Path, world: &World) -> Result<(), csv::Error> {
+    std::fs::create_dir_all(folder)?;
+    // Empty for what had not happened by `end`.
+    let cell = |time: Option<Timestamp>, end: Option<Timestamp>| {
+        time.filter(|time| *time <= world.now() && end.is_none_or(|end| *time <= end))
+            .map(|time| time.since(START).as_secs())
+    };
+
+    let mut nodes = csv::Writer::from_path(folder.join("nodes.csv"))?;
+    nodes.write_record([
+        "instance_id",
+        "group",
+        "zone",
+        "capacity_type",
+        "instance_type",
+        "gpus",
+        "launched_s",
+        "ready_s",
+        "noticed_s",
+        "ended_s",
+    ])?;
+    for instance in gpu_instances(&world.fleet) {
+        let ended_at = instance.ends.map(|(time, _)| time);
+        let times = [Some(instance.launched_at), Some(instance.ready_at), instance.noticed_at, ended_at]
+            .map(|time| cell(time, ended_at));
+        nodes.serialize((
+            &instance.id,
+            instance.tags.get(GROUP_TAG),
+            &instance.zone,
+            instance.capacity_type,
+            &instance.instance_type,
+            instance.gpus,
+            times,
+        ))?;
+    }
+    nodes.flush()?;
+
+    let mut pods = csv::Writer::from_path(folder.join("pods.csv"))?;
+    pods.write_record(["pod", "instance_id", "ready_s", "stopped_s"])?;
+    for life in gpu_pods(&world.cluster) {
+        pods.serialize((
+            &life.pod.name,
+            &life.instance,
+            cell(life.ready_at, life.stopped_at),
+            cell(life.stopped_at, None),
+        ))?;
+    }
+    Ok(pods.flush()?)
+}

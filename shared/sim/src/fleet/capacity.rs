@@ -1,0 +1,162 @@
+//! What AWS does by itself as time passes.
+
+use spotfall_core::snapshot::LaunchFailure;
+use spotfall_core::time::Timestamp;
+use spotfall_core::units::{CapacityType, GpuCount, InstanceId, PoolName, count};
+use spotfall_engine::ports::NodeGroupStatus;
+
+use super::{Ending, Fleet, Group, Instance, Signal};
+
+const FAILURES_KEPT: usize = 20;
+
+impl Fleet {
+    pub fn advance(&mut self, now: Timestamp) {
+        self.now = now;
+        self.give_notices();
+        self.finish_node_group_changes();
+        let unsettled = |(name, group): (&PoolName, &Group)| {
+            (group.next_attempt.is_some() || self.filled(name) != group.desired).then(|| name.clone())
+        };
+        for pool in self.groups.iter().filter_map(unsettled).collect::<Vec<_>>() {
+            self.scale(&pool);
+        }
+        for (_, scaling_group) in self.unreported.extract_if(.., |(shows_at, _)| *shows_at <= now) {
+            self.signals.push(Signal::LaunchFailed { scaling_group });
+        }
+        for instance in self.running.extract_if(.., |instance| instance.ends.is_some_and(|(time, _)| time <= now)) {
+            let noticed = instance.noticed_at.is_some();
+            self.signals.extend(instance.ends.map(|(_, ending)| Signal::Ended {
+                instance: instance.id.clone(),
+                ending,
+                noticed,
+            }));
+            self.ended.push(instance);
+        }
+    }
+
+    /// The next moment at which anything changes by itself.
+    pub fn next_change(&self) -> Option<Timestamp> {
+        let notice = self.behaviour.notice;
+        let weather = [
+            self.weather.next_change_after(self.now),
+            self.weather.next_change_after(self.now + notice).map(|time| time - notice),
+        ];
+        let groups = self.groups.values().flat_map(|group| [group.next_attempt, group.change_ends]);
+        let instances = self.running.iter().flat_map(|instance| {
+            [Some(instance.joins_at), Some(instance.ready_at), instance.ends.map(|(time, _)| time)]
+        });
+        let reports = self.unreported.iter().map(|(time, _)| Some(*time));
+        weather
+            .into_iter()
+            .chain(groups)
+            .chain(instances)
+            .chain(reports)
+            .flatten()
+            .filter(|time| *time > self.now)
+            .min()
+    }
+
+    /// Unnoticed instances that draw on a zone's GPU Spot capacity.
+    fn on_spot<'f>(&'f self, zone: &'f str) -> impl Iterator<Item = &'f Instance> {
+        self.running.iter().filter(move |instance| {
+            instance.capacity_type == CapacityType::Spot
+                && instance.gpus > GpuCount::ZERO
+                && instance.ends.is_none()
+                && instance.zone == zone
+        })
+    }
+
+    fn give_notices(&mut self) {
+        let mut doomed = Vec::new();
+        for zone in self.weather.zones() {
+            let mut holders: Vec<InstanceId> = Vec::new();
+            let mut held = count(self.on_spot(zone));
+            for (time, capacity) in self.weather.between(zone, self.now, self.now + self.behaviour.notice) {
+                if held > capacity && holders.is_empty() {
+                    holders = self.on_spot(zone).map(|instance| instance.id.clone()).collect();
+                }
+                while held > capacity {
+                    doomed.push((holders.swap_remove(self.random.usize(..holders.len())), time));
+                    held -= 1;
+                }
+            }
+        }
+        doomed.sort();
+        for (id, deadline) in doomed {
+            self.give_notice(&id, deadline);
+        }
+    }
+
+    fn finish_node_group_changes(&mut self) {
+        self.groups.retain(|_, group| {
+            if group.change_ends.take_if(|time| *time <= self.now).is_none() {
+                return true;
+            }
+            group.node_group.status = match group.node_group.status {
+                NodeGroupStatus::Deleting => return false,
+                NodeGroupStatus::Creating if self.behaviour.failed_creations > 0 => {
+                    self.behaviour.failed_creations -= 1;
+                    group.node_group.health_issues =
+                        vec!["NodeCreationFailure: the group could not be created".to_owned()];
+                    NodeGroupStatus::CreateFailed
+                }
+                _ => NodeGroupStatus::Active,
+            };
+            true
+        });
+    }
+
+    fn filled(&self, pool: &PoolName) -> u32 {
+        count(self.running.iter().filter(|instance| instance.fills_a_slot() && instance.pool == *pool))
+    }
+
+    fn scale(&mut self, pool: &PoolName) {
+        let (now, filled) = (self.now, self.filled(pool));
+        let Some(group) = self.groups.get_mut(pool) else { return };
+        let desired = group.desired;
+        if filled >= desired || group.launches_suspended {
+            group.next_attempt = None;
+            // Oldest first, which is the worst choice for the jobs on them, and with no drain.
+            let victims = self
+                .running
+                .iter_mut()
+                .filter(|instance| instance.fills_a_slot() && instance.pool == *pool && !instance.protected);
+            for victim in victims.take(filled.saturating_sub(desired) as usize) {
+                victim.ends = Some((now + self.behaviour.terminating_wait, Ending::ScaledIn));
+            }
+        } else if *group.next_attempt.get_or_insert(now + self.behaviour.launch_delay) <= now {
+            self.attempt(pool, desired - filled);
+        }
+    }
+
+    fn attempt(&mut self, pool: &PoolName, wanted: u32) {
+        let Some(group) = self.groups.get(pool) else { return };
+        let room = match group.node_group.capacity_type {
+            CapacityType::Spot if group.instance_type.nvidia_gpus > GpuCount::ZERO => self
+                .weather
+                .least(&group.zone, self.now, self.now + self.behaviour.notice)
+                .saturating_sub(count(self.on_spot(&group.zone))),
+            CapacityType::OnDemand if !self.behaviour.on_demand_available => 0,
+            _ => wanted,
+        };
+        for _ in 0..wanted.min(room) {
+            self.launch(pool);
+        }
+
+        let Some(group) = self.groups.get_mut(pool) else { return };
+        let refused = room < wanted;
+        group.next_attempt = refused.then(|| self.now + self.behaviour.launch_retry);
+        // A group stays degraded, even at size 0, until a scale-out succeeds.
+        if matches!(group.node_group.status, NodeGroupStatus::Active | NodeGroupStatus::Degraded) {
+            group.node_group.status = if refused { NodeGroupStatus::Degraded } else { NodeGroupStatus::Active };
+        }
+        if refused {
+            let shows_at = self.now + self.behaviour.refusal_delay;
+            group
+                .failures
+                .insert(0, (shows_at, LaunchFailure { at: self.now, message: self.behaviour.refusal_text.clone() }));
+            group.failures.truncate(FAILURES_KEPT);
+            self.unreported.extend(group.node_group.scaling_group.clone().map(|name| (shows_at, name)));
+        }
+    }
+}

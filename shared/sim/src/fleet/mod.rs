@@ -1,0 +1,264 @@
+//! EKS managed node groups, their Auto Scaling groups and their instances.
+//!
+//! The simulator calls this model directly, and the local stack serves it over HTTP.
+
+mod api;
+mod capacity;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use spotfall_core::catalog::{Architecture, InstanceType};
+use spotfall_core::kubernetes::{Labels, Resources, Taint};
+use spotfall_core::names::{INSTANCE_TYPE_LABEL, MANAGED_BY_TAG, ZONE_LABEL};
+use spotfall_core::snapshot::LaunchFailure;
+use spotfall_core::time::{Timestamp, seconds, span};
+use spotfall_core::units::{CapacityType, GpuCount, InstanceId, PoolName};
+use spotfall_engine::Tags;
+use spotfall_engine::ports::{Cluster, Endpoint, LaunchTemplate, NodeGroup};
+
+use crate::weather::Weather;
+use crate::{ACCOUNT, DEPLOYMENT, REGION};
+
+/// AWS's delays and quirks. Most are undocumented, so they are settings.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Behaviour {
+    /// From a launch until the node's GPUs are allocatable.
+    #[serde(with = "span")]
+    pub boot: Duration,
+    /// For this last part of the boot, the node is Ready but shows no GPUs.
+    #[serde(with = "span")]
+    pub driver_start: Duration,
+    #[serde(with = "span")]
+    pub notice: Duration,
+    /// From a request until Auto Scaling tries to fill it.
+    #[serde(with = "span")]
+    pub launch_delay: Duration,
+    /// From a refused launch until the failure shows.
+    #[serde(with = "span")]
+    pub refusal_delay: Duration,
+    #[serde(with = "span")]
+    pub launch_retry: Duration,
+    /// How long a lifecycle hook holds a terminated instance.
+    #[serde(with = "span")]
+    pub terminating_wait: Duration,
+    /// To create, update or delete a node group.
+    #[serde(with = "span")]
+    pub node_group_change: Duration,
+    pub refusal_text: String,
+    pub on_demand_available: bool,
+    pub detach_works: bool,
+    pub protection_works: bool,
+    /// This many of the next node groups end in `CREATE_FAILED`.
+    pub failed_creations: u32,
+    pub node_group_quota: usize,
+}
+
+impl Default for Behaviour {
+    fn default() -> Self {
+        Behaviour {
+            boot: seconds(180),
+            driver_start: seconds(30),
+            notice: seconds(120),
+            launch_delay: Duration::ZERO,
+            refusal_delay: seconds(10),
+            launch_retry: seconds(60),
+            terminating_wait: Duration::ZERO,
+            node_group_change: seconds(60),
+            refusal_text: "Could not launch instances. InsufficientInstanceCapacity - Launching EC2 instance failed."
+                .to_owned(),
+            on_demand_available: true,
+            detach_works: true,
+            protection_works: true,
+            failed_creations: 0,
+            node_group_quota: usize::MAX,
+        }
+    }
+}
+
+/// A node group with its Auto Scaling group.
+#[derive(Debug, Clone)]
+pub struct Group {
+    pub node_group: NodeGroup,
+    pub zone: String,
+    pub instance_type: &'static InstanceType,
+    pub template: LaunchTemplate,
+    pub desired: u32,
+    pub max_size: u32,
+    pub scaling_tags: Tags,
+    pub launches_suspended: bool,
+    /// Each with the time at which it shows.
+    pub failures: Vec<(Timestamp, LaunchFailure)>,
+    next_attempt: Option<Timestamp>,
+    change_ends: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum Ending {
+    Reclaimed,
+    /// Someone asked for it by name.
+    Terminated,
+    /// Auto Scaling chose it.
+    ScaledIn,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Instance {
+    pub id: InstanceId,
+    pub pool: PoolName,
+    pub zone: String,
+    pub capacity_type: CapacityType,
+    pub instance_type: String,
+    pub gpus: GpuCount,
+    pub tags: Tags,
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    pub allocatable: Resources,
+    pub launched_at: Timestamp,
+    pub joins_at: Timestamp,
+    pub ready_at: Timestamp,
+    pub noticed_at: Option<Timestamp>,
+    /// When it ends or ended, once that is settled.
+    pub ends: Option<(Timestamp, Ending)>,
+    pub attached: bool,
+    pub protected: bool,
+}
+
+impl Instance {
+    pub fn is_terminating(&self) -> bool {
+        self.ends.is_some_and(|(_, ending)| ending != Ending::Reclaimed)
+    }
+
+    /// With Capacity Rebalancing on, a noticed instance is replaced as if it had gone.
+    fn fills_a_slot(&self) -> bool {
+        self.attached && self.ends.is_none()
+    }
+}
+
+/// What AWS would publish.
+#[derive(Debug, Clone, Serialize)]
+#[serde(tag = "signal", rename_all = "snake_case")]
+pub enum Signal {
+    Notice { instance: InstanceId },
+    LaunchFailed { scaling_group: String },
+    Ended { instance: InstanceId, ending: Ending, noticed: bool },
+}
+
+pub struct Fleet {
+    pub now: Timestamp,
+    pub behaviour: Behaviour,
+    pub weather: Weather,
+    pub cluster_name: String,
+    pub cluster: Cluster,
+    /// Subnet ids and their zones.
+    pub subnets: BTreeMap<String, String>,
+    pub groups: BTreeMap<PoolName, Group>,
+    pub templates: BTreeMap<String, LaunchTemplate>,
+    pub running: Vec<Instance>,
+    pub ended: Vec<Instance>,
+    pub signals: Vec<Signal>,
+    /// Failures that have yet to show, and their Auto Scaling groups.
+    unreported: Vec<(Timestamp, String)>,
+    serial: u32,
+    random: fastrand::Rng,
+}
+
+impl Fleet {
+    /// A cluster that is ready to be adopted, with one subnet in each of the weather's zones.
+    pub fn new(cluster_name: &str, weather: Weather, behaviour: Behaviour, now: Timestamp, seed: u64) -> Fleet {
+        let subnets: BTreeMap<_, _> = weather
+            .zones()
+            .enumerate()
+            .map(|(index, zone)| (format!("subnet-{:08x}", index + 1), zone.clone()))
+            .collect();
+        let cluster = Cluster {
+            arn: format!("arn:aws:eks:{REGION}:{ACCOUNT}:cluster/{cluster_name}"),
+            status: "ACTIVE".to_owned(),
+            tags: Tags::from([(MANAGED_BY_TAG.to_owned(), DEPLOYMENT.to_owned())]),
+            endpoint: Some(Endpoint { url: "https://127.0.0.1".to_owned(), certificate_authority: String::new() }),
+            public_endpoint: true,
+            takes_access_entries: true,
+            vpc_id: "vpc-00000001".to_owned(),
+            subnets: subnets.keys().cloned().collect(),
+        };
+        Fleet {
+            now,
+            behaviour,
+            weather,
+            cluster_name: cluster_name.to_owned(),
+            cluster,
+            subnets,
+            groups: BTreeMap::new(),
+            templates: BTreeMap::new(),
+            running: Vec::new(),
+            ended: Vec::new(),
+            signals: Vec::new(),
+            unreported: Vec::new(),
+            serial: 0,
+            random: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    /// A drop comes with its notice now, and a rise at once.
+    pub fn set_spot(&mut self, zone: &str, capacity: u32) {
+        let drops = capacity < self.weather.least(zone, self.now, self.now);
+        self.weather.set(zone, if drops { self.now + self.behaviour.notice } else { self.now }, capacity);
+    }
+
+    /// Gives one instance its notice, whatever the weather.
+    pub fn reclaim(&mut self, id: &InstanceId) {
+        self.give_notice(id, self.now + self.behaviour.notice);
+    }
+
+    /// Starts an instance in the group, without asking whether there is room.
+    pub fn launch(&mut self, pool: &PoolName) -> Option<InstanceId> {
+        let group = self.groups.get(pool)?;
+        let (node_group, instance_type) = (&group.node_group, group.instance_type);
+        self.serial += 1;
+        let id = InstanceId(format!("i-{:08x}", self.serial));
+        let architecture = if instance_type.architecture == Architecture::Arm64 { "arm64" } else { "amd64" };
+        let given = [
+            (ZONE_LABEL, group.zone.as_str()),
+            (INSTANCE_TYPE_LABEL, &instance_type.name),
+            ("kubernetes.io/os", "linux"),
+            ("kubernetes.io/arch", architecture),
+            ("eks.amazonaws.com/nodegroup", &pool.0),
+            ("eks.amazonaws.com/capacityType", node_group.capacity_type.api_name()),
+        ];
+        let ready_at = self.now + self.behaviour.boot;
+        self.running.push(Instance {
+            id: id.clone(),
+            pool: pool.clone(),
+            zone: group.zone.clone(),
+            capacity_type: node_group.capacity_type,
+            instance_type: instance_type.name.clone(),
+            gpus: instance_type.nvidia_gpus,
+            tags: group.template.tags.clone(),
+            labels: given
+                .map(|(key, value)| (key.to_owned(), value.to_owned()))
+                .into_iter()
+                .chain(node_group.labels.clone())
+                .collect(),
+            taints: node_group.taints.clone(),
+            allocatable: instance_type.allocatable(group.template.disk_gib),
+            launched_at: self.now,
+            joins_at: (ready_at - self.behaviour.driver_start).max(self.now),
+            ready_at,
+            noticed_at: None,
+            ends: None,
+            attached: true,
+            protected: false,
+        });
+        Some(id)
+    }
+
+    fn give_notice(&mut self, id: &InstanceId, deadline: Timestamp) {
+        if let Some(instance) = self.running.iter_mut().find(|instance| instance.id == *id && instance.ends.is_none()) {
+            instance.noticed_at = Some(self.now);
+            instance.ends = Some((deadline, Ending::Reclaimed));
+            self.signals.push(Signal::Notice { instance: id.clone() });
+        }
+    }
+}

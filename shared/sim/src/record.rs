@@ -1,0 +1,204 @@
+//! What happened, measured from the world itself and never from Spotfall's own books.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use spotfall_core::catalog;
+use spotfall_core::names::GROUP_TAG;
+use spotfall_core::reason::Decision;
+use spotfall_core::time::Timestamp;
+use spotfall_core::units::{CapacityType, GpuCount, count};
+
+use crate::START;
+use crate::cluster::{Cluster, PodLife};
+use crate::fleet::{Fleet, Instance};
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Moment {
+    /// Something that the world did.
+    World(String),
+    Spotfall(Decision),
+}
+
+#[derive(Debug, Default)]
+pub struct Record {
+    pub timeline: Vec<(Timestamp, Moment)>,
+    /// Broken promises: a request above a cap, or a busy node ended without a notice.
+    pub violations: Vec<String>,
+    pub peak_gpus: GpuCount,
+    demanded_gpu_seconds: u64,
+    served_gpu_seconds: u64,
+    whole_seconds: u64,
+    /// As last put on the timeline.
+    told: Told,
+}
+
+#[derive(Debug, Default)]
+struct Told {
+    pods: (u64, bool),
+    dry_zones: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Summary {
+    pub served: f64,
+    pub availability: f64,
+    /// `None` when nothing was demanded.
+    pub cost_ratio: Option<f64>,
+    pub interruptions: u32,
+    pub voluntary_moves: u32,
+    pub peak_gpus: GpuCount,
+    pub duration_s: u64,
+    pub demanded_gpu_hours: f64,
+    pub spot_cost_usd: f64,
+    pub on_demand_cost_usd: f64,
+    pub all_on_demand_cost_usd: f64,
+    pub violations: Vec<String>,
+}
+
+/// GPUs by group, as the caps count them: the more of desired and running, with noticed instances left out.
+pub fn charged_gpus(fleet: &Fleet) -> BTreeMap<&str, GpuCount> {
+    let mut charged = BTreeMap::new();
+    for (name, group) in &fleet.groups {
+        let Some(owner) = group.node_group.tags.get(GROUP_TAG) else { continue };
+        let running =
+            count(fleet.running.iter().filter(|instance| instance.noticed_at.is_none() && instance.pool == *name));
+        *charged.entry(owner.as_str()).or_default() += group.instance_type.nvidia_gpus * running.max(group.desired);
+    }
+    charged
+}
+
+/// GPUs that workloads ask for, and GPUs of Ready pods.
+fn gpus_wanted_and_ready(cluster: &Cluster) -> (u64, u64) {
+    let wanted = cluster
+        .workloads
+        .values()
+        .map(|workload| u64::from(workload.replicas) * workload.requirements.requests.gpus)
+        .sum();
+    (wanted, cluster.pods.iter().filter(|life| life.pod.ready).map(|life| life.pod.requirements.requests.gpus).sum())
+}
+
+pub fn gpu_instances(fleet: &Fleet) -> Vec<&Instance> {
+    let mut instances: Vec<_> =
+        fleet.ended.iter().chain(&fleet.running).filter(|instance| instance.gpus > GpuCount::ZERO).collect();
+    instances.sort_by_key(|instance| &instance.id);
+    instances
+}
+
+pub fn gpu_pods(cluster: &Cluster) -> Vec<&PodLife> {
+    let mut pods: Vec<_> =
+        cluster.past_pods.iter().chain(&cluster.pods).filter(|life| life.pod.requirements.requests.gpus > 0).collect();
+    pods.sort_by_key(|life| (life.pod.uid.len(), &life.pod.uid));
+    pods
+}
+
+impl Record {
+    pub fn decisions(&self) -> impl Iterator<Item = (Timestamp, &Decision)> {
+        self.timeline.iter().filter_map(|(time, moment)| match moment {
+            Moment::Spotfall(decision) => Some((*time, decision)),
+            Moment::World(_) => None,
+        })
+    }
+
+    /// Counts the time from the fleet's present up to `until`, during which nothing changes.
+    pub(crate) fn pass_time(&mut self, fleet: &Fleet, cluster: &Cluster, until: Timestamp) {
+        let span = until.since(fleet.now.max(START)).as_secs();
+        let (wanted, ready) = gpus_wanted_and_ready(cluster);
+        self.demanded_gpu_seconds += wanted * span;
+        self.served_gpu_seconds += ready * span;
+        self.whole_seconds += if ready == wanted { span } else { 0 };
+    }
+
+    pub(crate) fn note_peak(&mut self, fleet: &Fleet) {
+        self.peak_gpus = self.peak_gpus.max(charged_gpus(fleet).into_values().sum());
+    }
+
+    pub(crate) fn narrate(&mut self, fleet: &Fleet, cluster: &Cluster) {
+        let now = fleet.now;
+        if now < START {
+            return;
+        }
+        let mut tell = |text: String| self.timeline.push((now, Moment::World(text)));
+        let dry: Vec<_> = fleet
+            .weather
+            .zones()
+            .filter(|zone| fleet.weather.least(zone, now, now + fleet.behaviour.notice) == 0)
+            .cloned()
+            .collect();
+        for (verb, now_in, was_in) in
+            [("runs out", &dry, &self.told.dry_zones), ("is back", &self.told.dry_zones, &dry)]
+        {
+            let zones: Vec<_> = now_in.iter().filter(|zone| !was_in.contains(zone)).map(String::as_str).collect();
+            if !zones.is_empty() {
+                tell(format!("Spot {verb} in {}", zones.join(", ")));
+            }
+        }
+        self.told.dry_zones = dry;
+
+        let (wanted, ready) = gpus_wanted_and_ready(cluster);
+        let pending = cluster.pods.iter().filter(|life| life.instance.is_none()).count();
+        if wanted != self.told.pods.0 {
+            let waiting = if pending > 0 { format!(", with {pending} pending") } else { String::new() };
+            tell(format!("demand is now {}{waiting}", GpuCount(wanted as u32)));
+        } else if ready == wanted && !self.told.pods.1 && wanted > 0 {
+            let on_spot = |life: &&PodLife| {
+                fleet.running.iter().any(|instance| {
+                    Some(&instance.id) == life.instance.as_ref() && instance.capacity_type == CapacityType::Spot
+                })
+            };
+            let ready_pods = || cluster.pods.iter().filter(|life| life.pod.ready);
+            let spot = ready_pods().filter(on_spot).count();
+            tell(format!("every pod is Ready: {spot} on Spot, {} On-Demand", ready_pods().count() - spot));
+        }
+        self.told.pods = (wanted, ready == wanted);
+    }
+
+    /// `gpu_hour_usd` prices the yardstick: the demanded GPU time, bought On-Demand with nothing wasted.
+    pub fn summary(&self, fleet: &Fleet, cluster: &Cluster, spot_price_ratio: f64, gpu_hour_usd: f64) -> Summary {
+        let instances = gpu_instances(fleet);
+        let list_cost = |capacity_type| {
+            let of_one = |instance: &&Instance| {
+                let until = instance.ends.map_or(fleet.now, |(time, _)| time.min(fleet.now));
+                catalog::lookup(&instance.instance_type).map_or(0.0, |found| found.hourly_usd())
+                    * until.since(instance.launched_at).as_secs_f64()
+                    / 3600.0
+            };
+            instances
+                .iter()
+                .filter(|instance| instance.capacity_type == capacity_type)
+                .map(of_one)
+                .fold(0.0, |sum, cost| sum + cost)
+        };
+        let (spot_cost_usd, on_demand_cost_usd) =
+            (list_cost(CapacityType::Spot) * spot_price_ratio, list_cost(CapacityType::OnDemand));
+        let demanded_gpu_hours = self.demanded_gpu_seconds as f64 / 3600.0;
+        let all_on_demand_cost_usd = demanded_gpu_hours * gpu_hour_usd;
+        let share = |part: u64, whole: u64| if whole == 0 { 1.0 } else { part as f64 / whole as f64 };
+        let noticed_at: BTreeMap<_, _> =
+            instances.iter().filter_map(|instance| Some((&instance.id, instance.noticed_at?))).collect();
+        let by_choice = |life: &&PodLife| {
+            life.evicted
+                && life
+                    .instance
+                    .as_ref()
+                    .and_then(|id| noticed_at.get(id))
+                    .is_none_or(|time| life.stopped_at < Some(*time))
+        };
+        let duration_s = fleet.now.since(START).as_secs();
+        Summary {
+            served: share(self.served_gpu_seconds, self.demanded_gpu_seconds),
+            availability: share(self.whole_seconds, duration_s),
+            cost_ratio: (all_on_demand_cost_usd > 0.0)
+                .then(|| (spot_cost_usd + on_demand_cost_usd) / all_on_demand_cost_usd),
+            interruptions: count(&noticed_at),
+            voluntary_moves: count(gpu_pods(cluster).into_iter().filter(by_choice)),
+            peak_gpus: self.peak_gpus,
+            duration_s,
+            demanded_gpu_hours,
+            spot_cost_usd,
+            on_demand_cost_usd,
+            all_on_demand_cost_usd,
+            violations: self.violations.clone(),
+        }
+    }
+}

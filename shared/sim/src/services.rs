@@ -1,0 +1,88 @@
+//! DynamoDB, and the delivery of events and messages to functions.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use spotfall_core::time::Timestamp;
+use spotfall_engine::ports::{Expect, Item, Key};
+use spotfall_engine::{Fault, FaultKind, Outcome};
+
+#[derive(Debug, Default)]
+pub struct StateTable {
+    items: BTreeMap<(String, String), Item>,
+    writes: u64,
+}
+
+fn owned(key: Key) -> (String, String) {
+    (key.cluster.to_owned(), key.item.to_owned())
+}
+
+impl StateTable {
+    pub fn get(&self, key: Key) -> Option<&Item> {
+        self.items.get(&owned(key))
+    }
+
+    pub fn list<'t>(&'t self, prefix: Key<'t>) -> impl Iterator<Item = &'t Item> {
+        let from = self.items.range(owned(prefix)..);
+        from.take_while(move |((cluster, item), _)| cluster == prefix.cluster && item.starts_with(prefix.item))
+            .map(|(_, item)| item)
+    }
+
+    pub fn put(&mut self, key: Key, body: Value, expect: Expect) -> Outcome<String> {
+        self.require(key, expect)?;
+        self.writes += 1;
+        let revision = self.writes.to_string();
+        self.items.insert(owned(key), Item { name: key.item.to_owned(), revision: revision.clone(), body });
+        Ok(revision)
+    }
+
+    pub fn delete(&mut self, key: Key, expect: Expect) -> Outcome<()> {
+        self.require(key, expect)?;
+        self.items.remove(&owned(key));
+        Ok(())
+    }
+
+    fn require(&self, key: Key, expect: Expect) -> Outcome<()> {
+        let holds = match expect {
+            Expect::Anything => true,
+            Expect::Absent => self.get(key).is_none(),
+            Expect::Revision(revision) => self.get(key).is_some_and(|item| item.revision == revision),
+        };
+        if holds { Ok(()) } else { Err(Fault::new(FaultKind::Conflict, key.item, "the condition does not hold")) }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Function {
+    SpecChange,
+    Interruption,
+    PendingPods,
+    Reconcile,
+    Provision,
+}
+
+#[derive(Debug, Clone)]
+pub struct Delivery {
+    pub function: Function,
+    pub payload: Value,
+    pub due: Timestamp,
+    pub attempts: u32,
+}
+
+impl Delivery {
+    /// The retry that the SAM template's settings give a failed invocation, if any is left.
+    pub fn retry(self, now: Timestamp) -> Result<Delivery, Value> {
+        let (most_attempts, wait_seconds) = match self.function {
+            Function::SpecChange => (10, 5),
+            Function::Interruption | Function::PendingPods => (3, 60),
+            Function::Reconcile => (5, 180),
+            Function::Provision => (5, 540),
+        };
+        let attempts = self.attempts + 1;
+        if attempts < most_attempts {
+            Ok(Delivery { due: Timestamp(now.0 + wait_seconds), attempts, ..self })
+        } else {
+            Err(self.payload)
+        }
+    }
+}

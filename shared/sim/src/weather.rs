@@ -1,0 +1,79 @@
+//! How many GPU Spot instances each zone can hold, over time.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use spotfall_core::time::{Timestamp, minutes};
+
+use crate::START;
+
+/// As good as unlimited.
+pub const PLENTY: u32 = 1000;
+
+/// For each zone, its capacity from each moment of change. The last value holds for ever.
+#[derive(Debug, Clone, Default)]
+pub struct Weather(BTreeMap<String, BTreeMap<Timestamp, u32>>);
+
+impl Weather {
+    pub fn steady<'z>(zones: impl IntoIterator<Item = (&'z str, u32)>) -> Weather {
+        let mut weather = Weather::default();
+        zones.into_iter().for_each(|(zone, capacity)| weather.set(zone, START, capacity));
+        weather
+    }
+
+    /// Droughts that take every zone at once, as real ones mostly do, and shorter dips in one zone between them.
+    pub fn generate(zones: &[String], length: Duration, seed: u64) -> Weather {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut weather = Weather::steady(zones.iter().map(|zone| (zone.as_str(), PLENTY)));
+        let mut time = START + minutes(random.u64(35..50));
+        while time < START + length {
+            let drought = minutes(random.u64(45..70));
+            for zone in zones {
+                weather.set(zone, time, 0);
+                weather.set(zone, time + drought + minutes(random.u64(0..10)), PLENTY);
+            }
+            let calm = minutes(random.u64(300..900));
+            if let Some(zone) = random.choice(zones) {
+                let dip = time + drought + calm / 2;
+                weather.set(zone, dip, 0);
+                weather.set(zone, dip + minutes(random.u64(5..40)), PLENTY);
+            }
+            time = time + drought + calm;
+        }
+        weather
+    }
+
+    /// Sets the capacity from `time` on, dropping any later changes.
+    pub fn set(&mut self, zone: &str, time: Timestamp, capacity: u32) {
+        let changes = self.0.entry(zone.to_owned()).or_default();
+        changes.split_off(&time);
+        if changes.last_key_value().is_none_or(|(_, last)| *last != capacity) {
+            changes.insert(time, capacity);
+        }
+    }
+
+    pub fn zones(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
+    }
+
+    /// The capacity at `from`, then each change up to and including `to`.
+    pub fn between(&self, zone: &str, from: Timestamp, to: Timestamp) -> impl Iterator<Item = (Timestamp, u32)> {
+        let changes = self.0.get(zone);
+        let first = changes
+            .and_then(|changes| changes.range(..=from).next_back().or(changes.first_key_value()))
+            .map_or(0, |(_, capacity)| *capacity);
+        let later = changes
+            .into_iter()
+            .flat_map(move |changes| changes.range(from..=to))
+            .map(|(time, capacity)| (*time, *capacity));
+        std::iter::once((from, first)).chain(later)
+    }
+
+    pub fn least(&self, zone: &str, from: Timestamp, to: Timestamp) -> u32 {
+        self.between(zone, from, to).map(|(_, capacity)| capacity).min().unwrap_or(0)
+    }
+
+    pub fn next_change_after(&self, time: Timestamp) -> Option<Timestamp> {
+        self.0.values().filter_map(|changes| changes.range(Timestamp(time.0 + 1)..).next()).map(|(time, _)| *time).min()
+    }
+}
