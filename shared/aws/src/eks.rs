@@ -118,6 +118,7 @@ fn cluster_of(cluster: sdk::Cluster) -> Cluster {
             .access_config()
             .and_then(|access| access.authentication_mode())
             .is_some_and(|mode| *mode != AuthenticationMode::ConfigMap),
+        ipv6: cluster.kubernetes_network_config().and_then(|network| network.ip_family()) == Some(&sdk::IpFamily::Ipv6),
         vpc_id: network.and_then(|network| network.vpc_id()).unwrap_or_default().to_owned(),
         subnets: network.map(|network| network.subnet_ids().to_vec()).unwrap_or_default(),
         tags: from_sdk(cluster.tags),

@@ -96,7 +96,11 @@ fn check_change(
             let drained =
                 |node: &Node| node.unschedulable && !pods_on(snapshot, &node.name).any(|pod| pod.holds_node(now));
             let seen_empty = snapshot.kubernetes.as_ref().is_some_and(|view| {
-                view.nodes.iter().filter(|node| node.instance.as_ref() == Some(instance)).all(drained)
+                view.nodes
+                    .iter()
+                    .filter(|node| node.instance.as_ref() == Some(instance))
+                    .max_by_key(|node| node.created_at)
+                    .is_none_or(drained)
             });
             if noticed(instance) || seen_empty { Ok(()) } else { Err(Violation::Undrained(instance.clone())) }
         }

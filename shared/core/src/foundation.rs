@@ -12,7 +12,7 @@ pub struct Foundation {
 }
 
 pub fn render(deployment: &str, region: &str, cluster: &str) -> Foundation {
-    // IAM names span Regions, and cluster names do not.
+    // The deployment's IAM policies go by these prefixes. The id is there because IAM names span Regions.
     let id = fingerprint(&[deployment, region, cluster]);
     let managed_policy = |name: &str| json!({ "Fn::Sub": format!("arn:${{AWS::Partition}}:iam::aws:policy/{name}") });
     let template = json!({
@@ -22,7 +22,7 @@ pub fn render(deployment: &str, region: &str, cluster: &str) -> Foundation {
             "NodeRole": {
                 "Type": "AWS::IAM::Role",
                 "Properties": {
-                    "RoleName": format!("spotfall-node-{id}"),
+                    "RoleName": format!("{deployment}-node-{id}"),
                     "AssumeRolePolicyDocument": {
                         "Version": "2012-10-17",
                         "Statement": [{ "Effect": "Allow", "Principal": { "Service": "ec2.amazonaws.com" }, "Action": "sts:AssumeRole" }],
@@ -33,7 +33,7 @@ pub fn render(deployment: &str, region: &str, cluster: &str) -> Foundation {
             "PendingPodsAlarm": {
                 "Type": "AWS::CloudWatch::Alarm",
                 "Properties": {
-                    "AlarmName": format!("spotfall-pending-pods-{cluster}-{id}"),
+                    "AlarmName": format!("{deployment}-pending-pods-{cluster}"),
                     "AlarmDescription": "Wakes Spotfall when the scheduler has pods that it cannot place.",
                     "Namespace": "AWS/EKS",
                     "MetricName": "scheduler_pending_pods_UNSCHEDULABLE",
@@ -49,5 +49,5 @@ pub fn render(deployment: &str, region: &str, cluster: &str) -> Foundation {
         },
         "Outputs": { NODE_ROLE_OUTPUT: { "Value": { "Fn::GetAtt": ["NodeRole", "Arn"] } } },
     });
-    Foundation { stack_name: format!("spotfall-foundation-{}-{id}", slug(cluster, 60)), template }
+    Foundation { stack_name: format!("{deployment}-foundation-{}-{id}", slug(cluster, 60)), template }
 }

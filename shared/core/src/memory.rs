@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::kubernetes::Resources;
 use crate::pool::Shape;
 use crate::reason::{DrainCause, Trouble};
 use crate::time::Timestamp;
@@ -16,8 +17,7 @@ use crate::units::{InstanceId, PoolName};
 pub struct Memory {
     pub pools: BTreeMap<PoolName, PoolMemory>,
     pub groups: BTreeMap<String, GroupMemory>,
-    /// Instances under notice, with the number of tries at freeing each one's slot.
-    pub noticed: BTreeMap<InstanceId, u32>,
+    pub noticed: BTreeMap<InstanceId, SlotRelease>,
     pub unready_since: BTreeMap<InstanceId, Timestamp>,
     pub idle_since: BTreeMap<InstanceId, Timestamp>,
     /// Nodes whose replacement has been asked for, and since when.
@@ -29,6 +29,14 @@ pub struct Memory {
     pub doubts: BTreeMap<String, Doubt>,
     /// Pods were waiting on a limit, which is recorded once rather than on every pass.
     pub at_limit: bool,
+}
+
+impl Memory {
+    /// Whether a cordon, a suspension or scale-in protection of ours may be in place.
+    pub fn holds_anything(&self) -> bool {
+        !self.drains.is_empty()
+            || self.pools.values().any(|pool| pool.protected_at.is_some() || pool.lowering_rounds > 0)
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -45,9 +53,24 @@ pub struct PoolMemory {
     pub protected_at: Option<Timestamp>,
     /// Since when it has had more instances than desired.
     pub surplus_since: Option<Timestamp>,
+    pub seen_room: Option<SeenRoom>,
 }
 
-/// A desired size that was committed but has not been seen in AWS. It is charged as if it had.
+/// What the pool's real nodes had free for pods, kept only when that is less than estimated.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SeenRoom {
+    pub room: Resources,
+    pub at: Timestamp,
+}
+
+/// Tries at taking a noticed instance's slot out of desired.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct SlotRelease {
+    pub attempts: u32,
+    pub next_at: Timestamp,
+}
+
+/// A desired size that was committed lately. It is charged whether or not AWS shows it yet.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Intent {
     pub desired: u32,

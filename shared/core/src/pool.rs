@@ -85,6 +85,8 @@ impl Pool {
             }),
             "eks.amazonaws.com/nodegroup" => Some(&self.name.0),
             "eks.amazonaws.com/capacityType" => Some(self.capacity_type.api_name()),
+            // EKS's NVIDIA images set this, and NVIDIA's Helm charts select on it.
+            "nvidia.com/gpu.present" if self.shape.has_gpus() => Some("true"),
             _ => self.labels.get(key).map(String::as_str),
         }
     }

@@ -3,7 +3,7 @@
 //! A stream record only says which row to look at, so records that come late or twice cannot roll a spec back.
 
 use serde_json::Value;
-use spotfall_core::spec::{self, Spec, Verdict};
+use spotfall_core::spec::{self, Lifecycle, Spec, Verdict};
 
 use crate::ports::Specs;
 use crate::status::{self, SpecState, SpecStatus};
@@ -24,9 +24,11 @@ pub(crate) async fn admit(context: Context<'_>, specs: &dyn Specs, store: Store<
             SpecStatus { state: SpecState::Refused, errors, warnings }
         }
         None => {
-            if accepted.value.take().is_some() {
-                store.delete(ACCEPTED, accepted.unchanged()).await?;
-            }
+            let paused = accepted
+                .value
+                .clone()
+                .map(|last| Accepted { spec: Spec { lifecycle: Lifecycle::Paused, ..last.spec } });
+            store.replace(ACCEPTED, &mut accepted, paused).await?;
             SpecStatus { state: SpecState::Deleted, errors: Vec::new(), warnings: Vec::new() }
         }
     };

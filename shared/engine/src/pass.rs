@@ -50,14 +50,17 @@ impl Reconcile<'_> {
         let (accepted, inventory, remembered) = futures::try_join!(
             store.read::<Accepted>(ACCEPTED),
             store.read_or_default::<Inventory>(INVENTORY),
-            store.read_or_default(MEMORY)
+            store.read_or_default::<Remembered>(MEMORY)
         )?;
-        let (Some(Accepted { spec }), Inventory { endpoint: Some(endpoint), pools }) =
+        let (Some(Accepted { mut spec }), Inventory { endpoint: Some(endpoint), pools }) =
             (accepted.value, inventory.value)
         else {
             return Ok(None);
         };
-        if matches!(spec.lifecycle, Lifecycle::Paused | Lifecycle::Destroy) {
+        // Whatever Spotfall was in the middle of is let go before it stops acting.
+        if spec.lifecycle != Lifecycle::Active && remembered.value.memory.holds_anything() {
+            spec.lifecycle = Lifecycle::Paused;
+        } else if spec.lifecycle.is_hands_off() {
             return Ok(None);
         }
         let kubernetes = self.kubernetes.connect(store.cluster, &endpoint).await;

@@ -52,7 +52,7 @@ pub enum SpecState {
     Accepted,
     /// The last accepted spec, if there is one, stays in force.
     Refused,
-    /// The row is gone. The cluster stands as it was, unmanaged.
+    /// The row is gone. The cluster stands as it was, as if paused.
     Deleted,
 }
 

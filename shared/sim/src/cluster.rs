@@ -75,6 +75,8 @@ pub struct Cluster {
     pub start_up_taint: Option<Taint>,
     /// No node that joins from now on shows its GPUs.
     pub drivers_broken: bool,
+    /// CPU that every new node lacks, for a cause that Spotfall cannot see in advance.
+    pub hidden_cpu_millis: u64,
     serial: u32,
 }
 
@@ -144,7 +146,11 @@ impl Cluster {
                 name: format!("node-{}", instance.id),
                 instance: Some(instance.id.clone()),
                 created_at: now,
-                allocatable: Resources { gpus: 0, ..instance.allocatable.clone() },
+                allocatable: Resources {
+                    gpus: 0,
+                    cpu_millis: instance.allocatable.cpu_millis.saturating_sub(self.hidden_cpu_millis),
+                    ..instance.allocatable.clone()
+                },
                 ready: true,
                 ..Node::default()
             });

@@ -1,1 +1,225 @@
+//! A small vocabulary for telling stories in the simulated world. The stories are in `tests/scenarios`.
 
+use std::cell::RefMut;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use spotfall_core::kubernetes::Requirement;
+use spotfall_core::reason::{Decision, WaitReason};
+use spotfall_core::time::{Timestamp, minutes};
+use spotfall_core::units::{CapacityType, InstanceId, count};
+use spotfall_sim::cluster::Workload;
+use spotfall_sim::fleet::{Behaviour, Instance};
+use spotfall_sim::record::Moment;
+use spotfall_sim::weather::Weather;
+use spotfall_sim::world::{Call, Fate, World};
+use spotfall_sim::{START, Simulation};
+
+pub use spotfall_sim::weather::PLENTY;
+
+pub const CLUSTER: &str = "ml";
+pub const ZONES: [&str; 3] = ["us-east-1a", "us-east-1b", "us-east-1c"];
+/// The workload that most stories run.
+pub const APP: &str = "app";
+
+/// One Spot group of single-GPU nodes, named `main`, with `changes` merged over it.
+pub fn spec(cap: u32, changes: Value) -> Value {
+    let mut document = json!({
+        "cluster_name": CLUSTER,
+        "create_cluster": false,
+        "gpu_policy_max_per_group": cap,
+        "gpu_policy_max_total": cap,
+        "gpu_worker_groups": { "main": { "instance_types": ["g5.xlarge"], "max_size": 64 } },
+    });
+    merge(&mut document, changes);
+    document
+}
+
+/// Changes to the group `main`, for `spec`.
+pub fn main_group(changes: Value) -> Value {
+    json!({ "gpu_worker_groups": { "main": changes } })
+}
+
+/// One-GPU pods that select the group.
+pub fn in_group(group: &str, replicas: u32) -> Workload {
+    let mut workload = Workload::gpu(replicas);
+    workload.requirements.selector = vec![Requirement::equals("gpu-group", group)];
+    workload
+}
+
+fn merge(base: &mut Value, changes: Value) {
+    match (base, changes) {
+        (Value::Object(base), Value::Object(changes)) => {
+            for (key, change) in changes {
+                if change.is_null() {
+                    base.remove(&key);
+                } else {
+                    merge(base.entry(key).or_insert(Value::Null), change);
+                }
+            }
+        }
+        (base, change) => *base = change,
+    }
+}
+
+/// Every story fails if the world's own audit finds a broken promise, and a failing story prints its timeline.
+pub struct Story(pub Simulation);
+
+impl Story {
+    /// `spot` has each zone's Spot capacity, for as many zones as the story needs.
+    pub fn new(spec: Value, spot: &[u32]) -> Story {
+        Story::with(spec, spot, Behaviour::default(), 1)
+    }
+
+    pub fn with(spec: Value, spot: &[u32], behaviour: Behaviour, seed: u64) -> Story {
+        Story(Simulation::new(spec, weather(spot), behaviour, seed).expect("the story's spec is provisioned"))
+    }
+
+    /// Before Spotfall has been given a spec.
+    pub fn bare(spot: &[u32], behaviour: Behaviour) -> Story {
+        Story(Simulation::bare(CLUSTER, weather(spot), behaviour, 1))
+    }
+
+    pub fn world(&self) -> RefMut<'_, World> {
+        self.0.world()
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.world().now()
+    }
+
+    pub fn deploy(&mut self, name: &str, workload: Workload) -> &mut Story {
+        self.world().cluster.workloads.insert(name.to_owned(), workload);
+        self
+    }
+
+    /// Sets the replicas of `APP`.
+    pub fn scale(&mut self, replicas: u32) -> &mut Story {
+        self.world().cluster.workloads.entry(APP.to_owned()).or_insert_with(|| Workload::gpu(0)).replicas = replicas;
+        self
+    }
+
+    pub fn set_spot(&mut self, capacity: u32) -> &mut Story {
+        let zones: Vec<_> = self.world().fleet.weather.zones().cloned().collect();
+        zones.iter().for_each(|zone| self.world().fleet.set_spot(zone, capacity));
+        self
+    }
+
+    pub fn intercept(&mut self, interceptor: impl FnMut(Call, &mut World) -> Fate + 'static) -> &mut Story {
+        self.world().interceptor = Some(Box::new(interceptor));
+        self
+    }
+
+    pub fn run(&mut self, span: Duration) -> &mut Story {
+        self.0.run_for(span);
+        self
+    }
+
+    /// Runs for `span`, and returns the fewest Ready replicas of `APP` at any moment.
+    pub fn fewest_ready_during(&mut self, span: Duration) -> u32 {
+        let mut fewest = u32::MAX;
+        self.0.run_watching(self.now() + span, |world| {
+            fewest = fewest.min(world.cluster.ready_replicas(APP));
+            false
+        });
+        fewest
+    }
+
+    #[track_caller]
+    pub fn run_until(&mut self, limit: Duration, condition: impl FnMut(&World) -> bool) -> &mut Story {
+        assert!(self.0.run_watching(self.now() + limit, condition), "it did not happen within {limit:?}");
+        self
+    }
+
+    /// Nothing is under way, and nothing more is changed in AWS or Kubernetes.
+    #[track_caller]
+    pub fn assert_at_rest(&mut self) {
+        let writes = self.world().infrastructure_writes;
+        self.run(minutes(12));
+        let world = self.world();
+        assert_eq!(world.infrastructure_writes, writes, "it is still changing things");
+        assert_eq!(
+            world.fleet.groups.values().map(|group| group.desired).sum::<u32>(),
+            count(&world.fleet.running),
+            "desired is not what runs"
+        );
+        assert!(world.cluster.nodes.values().all(|node| !node.unschedulable), "a cordon is left");
+        assert!(world.fleet.groups.values().all(|group| !group.launches_suspended), "launches are left suspended");
+        assert!(world.fleet.running.iter().all(|instance| !instance.protected), "scale-in protection is left on");
+    }
+
+    pub fn ready(&self) -> u32 {
+        self.world().cluster.ready_replicas(APP)
+    }
+
+    pub fn instances(&self) -> Vec<Instance> {
+        self.world().fleet.running.clone()
+    }
+
+    pub fn ids(&self) -> Vec<InstanceId> {
+        self.instances().into_iter().map(|instance| instance.id).collect()
+    }
+
+    /// Running instances: Spot, then On-Demand.
+    pub fn nodes(&self) -> (u32, u32) {
+        let of =
+            |capacity_type| count(self.instances().iter().filter(|instance| instance.capacity_type == capacity_type));
+        (of(CapacityType::Spot), of(CapacityType::OnDemand))
+    }
+
+    pub fn ever_launched(&self) -> usize {
+        let world = self.world();
+        world.fleet.running.len() + world.fleet.ended.len()
+    }
+
+    pub fn evictions(&self) -> u32 {
+        let world = self.world();
+        count(world.cluster.pods.iter().chain(&world.cluster.past_pods).filter(|life| life.evicted))
+    }
+
+    pub fn peak_gpus(&self) -> u32 {
+        self.world().record.peak_gpus.0
+    }
+
+    /// When each decision that matches was made.
+    pub fn times_of(&self, matches: impl Fn(&Decision) -> bool) -> Vec<Timestamp> {
+        self.world().record.decisions().filter(|(_, decision)| matches(decision)).map(|(time, _)| time).collect()
+    }
+
+    pub fn waits(&self) -> Vec<WaitReason> {
+        self.world()
+            .status()
+            .capacity
+            .into_iter()
+            .flat_map(|capacity| capacity.waits)
+            .map(|wait| wait.detail.reason)
+            .collect()
+    }
+
+    pub fn timeline(&self) -> String {
+        let line = |(time, moment): &(Timestamp, Moment)| match moment {
+            Moment::World(what) => format!("{:5} s  ({what})\n", time.0 - START.0),
+            Moment::Spotfall(decision) => format!("{:5} s  {decision}\n", time.0 - START.0),
+        };
+        self.world().record.timeline.iter().map(line).collect()
+    }
+}
+
+fn weather(spot: &[u32]) -> Weather {
+    Weather::steady(ZONES.into_iter().zip(spot.iter().copied()))
+}
+
+pub fn is_on_demand_launch(decision: &Decision) -> bool {
+    matches!(decision, Decision::Launch { pool, .. } if pool.capacity_type == CapacityType::OnDemand)
+}
+
+impl Drop for Story {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}{:#?}", self.timeline(), self.world().status().capacity);
+        } else {
+            let violations = self.world().record.violations.clone();
+            assert!(violations.is_empty(), "{violations:#?}\n{}", self.timeline());
+        }
+    }
+}

@@ -1,10 +1,17 @@
 //! Which pool the next node comes from.
 
+use std::time::Duration;
+
 use super::draft::Draft;
 use super::ledger::{Ledger, Stretch};
+use super::requests::POLL;
 use super::survey::{PoolView, Survey};
 use crate::pool::PoolState;
 use crate::reason::WaitReason;
+use crate::time::minutes;
+
+/// A new Spot pool is worth waiting for this long. One that takes longer is stuck.
+const BUILD_TIME: Duration = minutes(10);
 
 /// The pool among `fitting` that does the most for its price, or else the most telling reason why none can grow.
 pub(super) fn choose<'a>(
@@ -60,7 +67,7 @@ fn obstacle(survey: &Survey, draft: &Draft, ledger: &Ledger, stretch: Stretch, v
     if let Some((trouble, retry_at)) = draft.cooling(view) {
         return Some(WaitReason::NoCapacity { pool: view.pool.reference(), trouble: trouble.clone(), retry_at });
     }
-    (view.noticed_slots() + draft.withdrawals[view.index] > 0).then_some(WaitReason::PoolsNotReady)
+    draft.is_shrinking(view).then_some(WaitReason::PoolShrinking)
 }
 
 /// On-Demand is for when Spot has been tried, or when no Spot pool fits.
@@ -71,10 +78,14 @@ fn may_fall_back(
     draft: &mut Draft,
 ) -> Result<bool, WaitReason> {
     let spot = || fitting.iter().filter(|view| view.pool.is_spot() && view.pool.group == fallback.pool.group);
-    let untried =
-        |view: &&PoolView| view.pool.state == PoolState::Creating || open.iter().any(|other| other.index == view.index);
-    let any_out = spot()
-        .any(|view| draft.cooling(view).is_some() || (!view.is_usable() && view.pool.state != PoolState::Creating));
+    let being_built =
+        |view: &PoolView| view.pool.state == PoolState::Creating && draft.now.since(view.pool.state_since) < BUILD_TIME;
+    let is_out = |view: &PoolView| draft.cooling(view).is_some() || !(view.is_usable() || being_built(view));
+    let any_out = spot().any(is_out);
+    let untried = |view: &&PoolView| {
+        let soon_open = (being_built(view) && !any_out) || (draft.is_shrinking(view) && !is_out(view));
+        soon_open || open.iter().any(|other| other.index == view.index)
+    };
     // Once Spot of this shape is out, Spot of other shapes competes with On-Demand on price.
     if spot().filter(untried).any(|view| view.pool.shape == fallback.pool.shape || !any_out) {
         return Ok(false);
@@ -91,8 +102,10 @@ fn may_fall_back(
 
 fn most_telling(obstacles: Vec<WaitReason>, draft: &mut Draft) -> WaitReason {
     for obstacle in &obstacles {
-        if let WaitReason::NoCapacity { retry_at, .. } = obstacle {
-            draft.wake_at(*retry_at);
+        match obstacle {
+            WaitReason::NoCapacity { retry_at, .. } => draft.wake_at(*retry_at),
+            WaitReason::PoolShrinking => draft.wake_in(POLL),
+            _ => {}
         }
     }
     let rank = |reason: &WaitReason| match reason {

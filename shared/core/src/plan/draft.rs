@@ -9,12 +9,13 @@ use super::survey::{Machine, PoolView, Stage, Survey};
 use crate::action::{Action, PoolChange};
 use crate::memory::{Drain, GroupMemory, Memory, PoolMemory, Setback};
 use crate::reason::{CallOff, Decision, DrainCause, LaunchCause, Subject, Trouble, Wait, WaitReason};
-use crate::time::{Timestamp, minutes};
-use crate::units::{InstanceId, count};
+use crate::time::{Timestamp, minutes, seconds};
+use crate::units::InstanceId;
 
 /// How long a pool is passed over after a setback.
 const COOLDOWN: Duration = minutes(3);
 const MAX_DOUBLINGS: u32 = 4;
+const STALE_READS: Duration = seconds(15);
 
 pub(super) struct Draft {
     pub now: Timestamp,
@@ -42,6 +43,8 @@ struct Kept {
     members: u32,
     ready: u32,
     moving: u32,
+    /// A member was terminated a moment ago and is still listed, so the desired size may be stale too.
+    stale: bool,
 }
 
 impl Draft {
@@ -66,6 +69,8 @@ impl Draft {
             if !draft.is_draining(machine) {
                 draft.count_in(machine);
             }
+            let terminated_at = draft.memory.drains.get(machine.id).and_then(|drain| drain.terminated_at);
+            draft.kept[machine.pool.index].stale |= terminated_at.is_some_and(|at| survey.now.since(at) < STALE_READS);
             draft.kept[machine.pool.index].moving += u32::from(draft.is_moving(machine));
         }
         draft
@@ -105,6 +110,14 @@ impl Draft {
     }
 
     pub fn change(&mut self, view: &PoolView, change: PoolChange) {
+        let lowers = match change {
+            PoolChange::SetDesired { desired } => desired < view.desired,
+            PoolChange::Detach { .. } | PoolChange::Terminate { decrement: true, .. } => true,
+            _ => false,
+        };
+        if lowers {
+            self.pool_memory(view).intent = None;
+        }
         self.actions.push(Action::Scale { pool: view.pool.name.clone(), change });
     }
 
@@ -133,6 +146,11 @@ impl Draft {
             if setback.trouble.is_lasting() { memory.strikes.saturating_sub(1).min(MAX_DOUBLINGS) } else { 0 };
         let until = setback.at + base * (1 << doublings);
         (self.now < until).then_some((&setback.trouble, until))
+    }
+
+    /// Its desired size is on the way down. A raise computed from it now would come out too high.
+    pub fn is_shrinking(&self, view: &PoolView) -> bool {
+        self.kept[view.index].stale || view.noticed_slots() + self.withdrawals[view.index] > 0
     }
 
     pub fn launch(&mut self, view: &PoolView, cause: LaunchCause) {
@@ -178,10 +196,6 @@ impl Draft {
 
     pub fn is_moving(&self, machine: &Machine) -> bool {
         self.memory.moves.contains_key(machine.id)
-    }
-
-    pub fn drains_for(&self, cause: DrainCause) -> u32 {
-        count(self.memory.drains.values().filter(|drain| drain.cause == cause))
     }
 
     pub fn start_move(&mut self, machine: &Machine) {

@@ -15,10 +15,10 @@ use crate::units::count;
 pub(super) const EVICTION_RETRY: Duration = seconds(10);
 /// The scheduler works from a cache, and can still bind a pod just after the cordon.
 const CORDON_SETTLE: Duration = seconds(5);
-const DRAIN_TIMEOUT: Duration = minutes(10);
+pub(super) const DRAIN_TIMEOUT: Duration = minutes(10);
 pub(super) const REST_AFTER_TIMEOUT: Duration = minutes(30);
 /// Terminating has no idempotency token, and a second call could decrement twice.
-const TERMINATE_RETRY: Duration = seconds(30);
+pub(super) const TERMINATE_RETRY: Duration = seconds(30);
 
 /// The cordon and evictions that `machine` still needs. Unless `at_once`, evictions wait until the cordon shows.
 pub(super) fn drain_action(machine: &Machine, node: &Node, at_once: bool) -> Option<Action> {
@@ -63,7 +63,21 @@ pub(super) fn call_off_idle_drains(survey: &Survey, draft: &mut Draft) {
         draft.actions.extend(drain.cordoned_node.clone().map(|node| Action::Uncordon { node }));
         draft.call_off(machine, CallOff::KubernetesUnknown);
     }
-    draft.memory.idle_since.clear();
+}
+
+/// Leaves no cordon behind when Spotfall is told to keep its hands off.
+pub(super) fn stand_down(survey: &Survey, draft: &mut Draft) {
+    for machine in survey.members() {
+        let cordoned = machine.node.filter(|node| node.cordoned_by_us);
+        let terminated = draft.memory.drains.get(machine.id).is_some_and(|drain| drain.terminated_at.is_some());
+        if let Some(node) = cordoned.filter(|_| !terminated) {
+            draft.actions.push(Action::Uncordon { node: node.name.clone() });
+            draft.wake_in(EVICTION_RETRY);
+        } else if survey.kubernetes.is_some() && draft.is_draining(machine) {
+            // The record goes last, as it is what brings a pass back to try again.
+            draft.call_off(machine, CallOff::Paused);
+        }
+    }
 }
 
 pub(super) fn advance(survey: &Survey, draft: &mut Draft) {

@@ -8,7 +8,7 @@ use super::floors::floor;
 use super::requests::POLL;
 use super::supply::{Ask, Bin, Supply};
 use super::survey::{Machine, Survey};
-use crate::reason::{Blocker, DrainCause, WaitReason};
+use crate::reason::{Blocker, CallOff, DrainCause, WaitReason};
 use crate::units::InstanceId;
 
 pub(super) fn shrink<'a>(
@@ -22,6 +22,13 @@ pub(super) fn shrink<'a>(
     let mut due: Vec<_> = survey.members().filter(|machine| is_due(machine, draft)).collect();
     due.sort_by_key(|machine| (!machine.pool.is_retired(), std::cmp::Reverse(machine.pool.pool.relative_price())));
     let mut claimed = claimed_instances(&supply.bins);
+    for machine in survey.members() {
+        // The room that an earlier round found for its pods must not be given up in this one.
+        let idle_drain = draft.memory.drains.get(machine.id).is_some_and(|drain| drain.cause == DrainCause::Idle);
+        if idle_drain && rehouse(machine, supply, &mut claimed).is_some() {
+            draft.call_off(machine, CallOff::NoLongerNeeded);
+        }
+    }
     for machine in due {
         let group = machine.group_name();
         let floor = floor(survey, draft, group);

@@ -20,6 +20,7 @@ mod readiness;
 mod requests;
 mod supply;
 mod survey;
+mod templates;
 
 use std::collections::BTreeMap;
 
@@ -65,6 +66,11 @@ pub fn plan(spec: &Spec, snapshot: &Snapshot, memory: &Memory, now: Timestamp) -
     let survey = &Survey::new(spec, &groups, snapshot, &memory, now);
     let mut draft = Draft::new(survey, memory);
 
+    if spec.lifecycle.is_hands_off() {
+        drains::stand_down(survey, &mut draft);
+        lowering::stand_down(survey, &mut draft);
+        return draft.finish();
+    }
     notices::evacuate(survey, &mut draft);
     requests::judge(survey, &mut draft);
     if lowering::comes_first(survey, &draft) {
@@ -82,6 +88,7 @@ fn size_groups(survey: &Survey, draft: &mut Draft) {
     let Some(view) = survey.kubernetes else {
         draft.wait(Subject::Cluster, WaitReason::KubernetesUnknown);
         drains::call_off_idle_drains(survey, draft);
+        readiness::lose_track(draft);
         floors::restore_last_known(survey, draft);
         floors::keep_minimum(survey, draft);
         return;

@@ -142,10 +142,14 @@ impl<'a> Mover<'_, 'a, '_> {
         (self.purpose == Purpose::ReturnToSpot && self.survey.now < until).then_some(until)
     }
 
+    /// Whether this move's replacement, and not another's or one of AWS's own, is what passes a limit.
     fn stands_above_limit(&self) -> bool {
         let mut staying = Ledger::default();
         for view in &self.survey.pools {
-            staying.add(view, self.draft.staying(view));
+            staying.add(view, self.draft.staying(view).saturating_sub(view.surplus()));
+        }
+        for other in self.survey.members().filter(|other| self.draft.is_moving(other) && other.id != self.machine.id) {
+            staying.remove(&other.pool, 1);
         }
         staying.passed(self.survey, &self.machine.pool, 0, Stretch::NONE).is_some()
     }

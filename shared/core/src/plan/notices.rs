@@ -4,6 +4,7 @@ use super::draft::Draft;
 use super::drains::{EVICTION_RETRY, drain_action};
 use super::survey::Survey;
 use crate::action::Action;
+use crate::memory::SlotRelease;
 use crate::reason::{Decision, Trouble};
 use crate::snapshot::Fate;
 
@@ -11,7 +12,7 @@ pub(super) fn evacuate(survey: &Survey, draft: &mut Draft) {
     for machine in &survey.machines {
         let Some(notice) = machine.notice else { continue };
         if !draft.memory.noticed.contains_key(machine.id) {
-            draft.memory.noticed.insert(machine.id.clone(), 0);
+            draft.memory.noticed.insert(machine.id.clone(), SlotRelease::default());
             draft.set_back(&machine.pool, Trouble::Reclaimed);
             draft.decisions.push(Decision::Evacuate {
                 instance: machine.id.clone(),

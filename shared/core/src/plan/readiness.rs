@@ -1,7 +1,9 @@
 //! Times how long each node has been unusable or idle, and gives up on the unusable.
 
 use super::draft::Draft;
+use super::drains::DRAIN_TIMEOUT;
 use super::survey::{BOOT_TIMEOUT, Machine, Stage, Survey};
+use crate::memory::Drain;
 use crate::reason::{DrainCause, Trouble};
 
 pub(super) fn track(survey: &Survey, draft: &mut Draft) {
@@ -23,12 +25,19 @@ pub(super) fn track(survey: &Survey, draft: &mut Draft) {
     }
 }
 
+/// While Kubernetes does not answer, a node may be anything, so its clocks start again afterwards.
+pub(super) fn lose_track(draft: &mut Draft) {
+    draft.memory.idle_since.clear();
+    draft.memory.unready_since.clear();
+}
+
 fn give_up_on(machine: &Machine, draft: &mut Draft) {
     // A crashed device plugin hides the GPUs from Kubernetes, not from the pods that have them.
     let still_working =
         machine.work().any(|pod| pod.ready) || machine.evictable().any(|pod| pod.protected_by.is_some());
+    let under_way = |drain: &Drain| drain.cause == DrainCause::Unusable && draft.now.since(drain.since) < DRAIN_TIMEOUT;
     // Many nodes failing together points at the network, and they may all be running still.
-    let one_at_a_time = machine.stage == Stage::Broken && draft.drains_for(DrainCause::Unusable) > 0;
+    let one_at_a_time = machine.stage == Stage::Broken && draft.memory.drains.values().any(under_way);
     if still_working || one_at_a_time {
         return;
     }

@@ -21,13 +21,13 @@ const MAX_SENDS: u32 = 3;
 /// A call that timed out is taken to have landed by then, or never to land.
 const LANDING_TIME: Duration = seconds(30);
 
-/// Drops the intents that AWS now shows, and those that it never will.
+/// Drops the intents that have had time to land. Until then, one read that shows a raise does not mean the next will.
 pub(super) fn settle_intents(snapshot: &Snapshot, memory: &mut Memory, now: Timestamp) {
     for (name, pool) in &mut memory.pools {
-        let Some(intent) = &pool.intent else { continue };
+        let Some(intent) = pool.intent.as_ref().filter(|intent| now >= intent.sent_at + LANDING_TIME) else { continue };
         if snapshot.scaling_groups.get(name).is_some_and(|scaling| scaling.desired >= intent.desired) {
             pool.intent = None;
-        } else if intent.attempts >= MAX_SENDS && now >= intent.sent_at + LANDING_TIME {
+        } else if intent.attempts >= MAX_SENDS {
             pool.intent = None;
             pool.strikes += 1;
             pool.setback = Some(Setback { at: now, trouble: Trouble::RequestNotTaken });
@@ -110,7 +110,7 @@ pub(super) fn send(survey: &Survey, draft: &mut Draft) {
     for view in &survey.pools {
         if draft.launched(view) > 0 {
             send_launches(view, draft);
-        } else {
+        } else if !view.settled {
             resend(survey, view, draft);
         }
     }

@@ -2,6 +2,7 @@
 
 use super::draft::Draft;
 use super::survey::{Machine, PoolView, Stage, Survey};
+use super::templates;
 use crate::kubernetes::{ClusterView, Node, Pod, Requirements, Resources};
 use crate::names::ZONE_LABEL;
 use crate::pool::Pool;
@@ -83,8 +84,17 @@ pub(super) struct Supply<'a> {
 }
 
 impl<'a> Supply<'a> {
-    pub fn new(survey: &Survey<'a>, view: &'a ClusterView, draft: &Draft) -> Self {
-        let templates: Vec<_> = survey.pools.iter().map(|pool| template(*pool, view)).collect();
+    pub fn new(survey: &Survey<'a>, view: &'a ClusterView, draft: &mut Draft) -> Self {
+        let new_node = |(pool, free): (&PoolView<'a>, _)| Bin {
+            pool: Some(*pool),
+            instance: None,
+            node: None,
+            free,
+            empty: true,
+            claimed: false,
+        };
+        let templates: Vec<_> =
+            survey.pools.iter().zip(templates::free_room(survey, view, draft)).map(new_node).collect();
         let open = |machine: &&Machine| {
             !draft.is_draining(machine) && machine.node.is_none_or(|node| !node.unschedulable || node.cordoned_by_us)
         };
@@ -143,18 +153,6 @@ impl<'a> Supply<'a> {
             ))
         })
     }
-}
-
-fn template<'a>(pool: PoolView<'a>, view: &ClusterView) -> Bin<'a> {
-    let mut free = pool.pool.allocatable.clone();
-    for daemon in &view.daemon_sets {
-        let selects =
-            pool.pool.instance_types.iter().any(|name| daemon.unmet(|key| pool.pool.label(name, key)).is_none());
-        if selects && daemon.untolerated(&pool.pool.taints).is_none() {
-            free.subtract(&daemon.requests);
-        }
-    }
-    Bin { pool: Some(pool), instance: None, node: None, free, empty: true, claimed: false }
 }
 
 fn less(room: &Resources, pods: &[&Pod]) -> Resources {

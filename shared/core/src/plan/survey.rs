@@ -145,7 +145,10 @@ impl<'a> Survey<'a> {
                 pods_by_node.entry(node).or_default().push(pod);
             }
         }
-        let nodes = || kubernetes.iter().flat_map(|view| &view.nodes);
+        let mut by_age: Vec<_> = kubernetes.iter().flat_map(|view| &view.nodes).collect();
+        // An instance that has registered twice is known by its newer node.
+        by_age.sort_by_key(|node| node.created_at);
+        let nodes = || by_age.iter().copied();
         let mut unclaimed: BTreeMap<&InstanceId, &Node> =
             nodes().filter_map(|node| Some((node.instance.as_ref()?, node))).collect();
 
@@ -230,7 +233,7 @@ fn view_pool<'a>(
         group: groups.get(&pool.group),
         scaling,
         desired: scaling.map_or(0, |scaling| scaling.desired).max(intended.unwrap_or(0)),
-        settled: intended.is_none(),
+        settled: intended <= scaling.map(|scaling| scaling.desired),
         members: instances(false, false),
         noticed_members: instances(false, true),
         lingering: instances(true, false) + count(survivors),

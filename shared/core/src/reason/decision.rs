@@ -86,6 +86,7 @@ pub enum CallOff {
     KubernetesUnknown,
     OutOfTime,
     NoLongerNeeded,
+    Paused,
 }
 
 impl fmt::Display for Decision {
@@ -147,6 +148,7 @@ impl fmt::Display for CallOff {
         f.write_str(match self {
             CallOff::PodArrived => "a pod arrived that must stay",
             CallOff::KubernetesUnknown => "Kubernetes is not answering",
+            CallOff::Paused => "the cluster is no longer active",
             CallOff::OutOfTime => "its pods could not be moved in time",
             CallOff::NoLongerNeeded => "the reason to remove it has passed",
         })

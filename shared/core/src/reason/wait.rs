@@ -44,6 +44,7 @@ pub enum WaitReason {
         causes: Vec<String>,
     },
     PoolsNotReady,
+    PoolShrinking,
     AtLimit {
         limit: Limit,
     },
@@ -135,6 +136,7 @@ impl fmt::Display for WaitReason {
             WaitReason::NoPoolFits { causes } if causes.is_empty() => f.write_str("the spec has no group"),
             WaitReason::NoPoolFits { causes } => write!(f, "no pool fits ({})", causes.join("; ")),
             WaitReason::PoolsNotReady => f.write_str("the pools that fit are still being created"),
+            WaitReason::PoolShrinking => f.write_str("the pool that fits is being lowered, and can grow once that shows"),
             WaitReason::AtLimit { limit } => limit.fmt(f),
             WaitReason::NoCapacity { pool, trouble, retry_at } => write!(f, "{trouble} ({pool}); the next try is at {retry_at}"),
             WaitReason::FallbackDelayed { until } => write!(f, "Spot is out, and fallback_after holds On-Demand back until {until}"),

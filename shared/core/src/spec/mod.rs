@@ -61,6 +61,12 @@ pub enum Lifecycle {
     Destroy,
 }
 
+impl Lifecycle {
+    pub fn is_hands_off(self) -> bool {
+        matches!(self, Lifecycle::Paused | Lifecycle::Destroy)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PolicyMode {
@@ -172,6 +178,8 @@ impl Spec {
             ("Repository", self.repo_name.as_ref()),
         ]
         .into_iter()
+        // IAM refuses two keys that differ only in case.
+        .filter(|(key, _)| !self.tags.keys().any(|own| own.eq_ignore_ascii_case(key)))
         .filter_map(|(key, value)| Some((key.to_owned(), value?.clone())))
         .chain(self.tags.clone())
         .collect()

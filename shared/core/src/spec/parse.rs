@@ -1,5 +1,7 @@
 //! From a document, however it was stored, to a verdict.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 use serde_json::Value;
 
@@ -100,6 +102,10 @@ fn read(fields: &Fields) -> Spec {
         cluster: cluster::read(fields),
         blocked_instance_types: blocked,
     };
+    let mut folded = BTreeSet::new();
+    for key in spec.tags.keys().filter(|key| !folded.insert(key.to_lowercase())) {
+        fields.error(&format!("tags.{key}"), "differs from another tag only in case, which IAM refuses");
+    }
     at_most(fields, "tags", spec.tags.len(), MAX_TAGS);
     at_most(fields, "worker_node_subnet_ids", spec.worker_node_subnet_ids.len(), MAX_SUBNETS);
     spec

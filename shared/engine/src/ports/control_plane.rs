@@ -20,6 +20,7 @@ pub struct Cluster {
     pub endpoint: Option<Endpoint>,
     pub public_endpoint: bool,
     pub takes_access_entries: bool,
+    pub ipv6: bool,
     pub vpc_id: String,
     pub subnets: Vec<String>,
 }

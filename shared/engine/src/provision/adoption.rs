@@ -31,6 +31,9 @@ impl Run<'_> {
         if !cluster.takes_access_entries {
             return Err(Halt::NoAccessEntries { cluster: self.store.cluster.to_owned() });
         }
+        if cluster.ipv6 {
+            return Err(Halt::Ipv6);
+        }
         match cluster.endpoint.clone() {
             Some(endpoint) if matches!(cluster.status.as_str(), "ACTIVE" | "UPDATING") => Ok((cluster, endpoint)),
             _ => Err(Halt::ClusterNotUp { status: cluster.status }),

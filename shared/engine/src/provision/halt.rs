@@ -27,6 +27,8 @@ pub enum Halt {
         "the cluster does not take access entries; run: aws eks update-cluster-config --name {cluster} --access-config authenticationMode=API_AND_CONFIG_MAP"
     )]
     NoAccessEntries { cluster: String },
+    #[error("the cluster uses IPv6, and the node role that this release creates serves IPv4 alone")]
+    Ipv6,
     #[error("the cluster is {status}")]
     ClusterNotUp { status: String },
     #[error("{field}: {id} is not in the cluster's VPC, {vpc_id}")]
@@ -79,6 +81,7 @@ impl Halt {
             Halt::NoCluster { .. } => "no_cluster",
             Halt::NotTagged { .. } => "not_tagged",
             Halt::NoAccessEntries { .. } => "no_access_entries",
+            Halt::Ipv6 => "ipv6_unsupported",
             Halt::ClusterNotUp { .. } => "cluster_not_up",
             Halt::WrongNetwork { .. } => "wrong_network",
             Halt::Layout(_) => "no_zone",
@@ -111,7 +114,7 @@ impl Halt {
     /// `None` leaves the next try to the sweep.
     pub(super) fn retry_after(&self) -> Option<Duration> {
         match self {
-            Halt::NotActive | Halt::CreationUnsupported | Halt::FoundationFailed { .. } => None,
+            Halt::NotActive | Halt::CreationUnsupported | Halt::Ipv6 | Halt::FoundationFailed { .. } => None,
             Halt::PoolsRetiring { .. } | Halt::ClusterNotUp { .. } => Some(minutes(1)),
             _ if self.phase() == Phase::InProgress => Some(POLL),
             // Someone is probably following the status message, and waiting to see it clear.

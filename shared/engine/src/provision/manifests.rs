@@ -133,6 +133,14 @@ mod tests {
     }
 
     #[test]
+    fn nvidias_chart_finds_the_pools_by_the_label_that_the_image_sets() {
+        let mut chart = installed(&[]);
+        let labels = ["feature.node.kubernetes.io/pci-10de.present", "nvidia.com/gpu.present"];
+        chart[0].requirements.affinity = labels.map(|label| vec![Requirement::equals(label, "true")]).into();
+        assert_eq!(device_plugin(&chart, &pools(), "image"), None);
+    }
+
+    #[test]
     fn a_plugin_for_other_nodes_does_not_count() {
         assert!(device_plugin(&installed(&[("team", "vision")]), &pools(), "image").is_some());
     }

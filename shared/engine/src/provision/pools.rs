@@ -73,6 +73,9 @@ impl Run<'_> {
                 || pool.state == PoolState::Retired
                 || (quota.is_some() && found.is_none_or(|found| found.is_empty()));
             let pool = if retire { self.in_state(&pool, PoolState::Retired) } else { pool };
+            if let Some(scaling) = found.and_then(|found| found.scaling) {
+                halts.extend(self.claim(&pool, scaling).await.err().map(Halt::from));
+            }
             match self.remove_if_due(&pool, found).await {
                 Ok(true) => continue,
                 Ok(false) => {}

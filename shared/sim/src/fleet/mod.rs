@@ -180,6 +180,7 @@ impl Fleet {
             endpoint: Some(Endpoint { url: "https://127.0.0.1".to_owned(), certificate_authority: String::new() }),
             public_endpoint: true,
             takes_access_entries: true,
+            ipv6: false,
             vpc_id: "vpc-00000001".to_owned(),
             subnets: subnets.keys().cloned().collect(),
         };

@@ -1,0 +1,23 @@
+//! The production handlers, in the simulated world. One test is one story.
+
+mod caps;
+mod chaos;
+mod events;
+mod failover;
+mod provisioning;
+mod return_to_spot;
+mod scale_out;
+mod shrink;
+
+mod prelude {
+    pub use serde_json::json;
+    pub use spotfall_core::action::PoolChange;
+    pub use spotfall_core::reason::*;
+    pub use spotfall_core::time::{minutes, seconds};
+    pub use spotfall_core::units::CapacityType;
+    pub use spotfall_engine::FaultKind;
+    pub use spotfall_scenarios::*;
+    pub use spotfall_sim::cluster::Workload;
+    pub use spotfall_sim::fleet::Behaviour;
+    pub use spotfall_sim::world::{Fate, Function};
+}

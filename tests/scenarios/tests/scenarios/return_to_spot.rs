@@ -1,0 +1,95 @@
+use crate::prelude::*;
+
+/// The workload runs On-Demand, and Spot has just come back.
+fn after_a_drought(spec: serde_json::Value, workload: Workload) -> Story {
+    let mut story = Story::new(spec, &[0, 0]);
+    let replicas = workload.replicas;
+    story.deploy(APP, workload).run(minutes(10));
+    assert_eq!((story.nodes(), story.ready()), ((0, replicas), replicas));
+    story.set_spot(PLENTY);
+    story
+}
+
+fn blockers(story: &Story) -> Vec<Blocker> {
+    story
+        .waits()
+        .into_iter()
+        .filter_map(|wait| if let WaitReason::CannotMove { blocker, .. } = wait { Some(blocker) } else { None })
+        .collect()
+}
+
+#[test]
+fn stand_ins_return_one_at_a_time_and_new_node_first() {
+    let mut story = after_a_drought(spec(8, main_group(json!({ "max_size": 4 }))), Workload::gpu(4));
+    assert_eq!(story.fewest_ready_during(minutes(30)), 3);
+    assert_eq!((story.nodes(), story.ready(), story.evictions(), story.peak_gpus()), ((4, 0), 4, 4, 5));
+    let world = story.world();
+    let successors = world.cluster.pods.iter().map(|life| life.ready_at.map(|time| time.since(life.pod.created_at)));
+    assert!(successors.into_iter().all(|wait| wait == Some(minutes(2))), "a moved pod waited for a node");
+}
+
+#[test]
+fn the_second_replica_moves_only_after_the_first_is_ready_again() {
+    let mut story = after_a_drought(spec(8, json!({})), Workload { start: minutes(6), ..Workload::gpu(2) });
+    assert_eq!(story.fewest_ready_during(minutes(40)), 1);
+    assert_eq!((story.nodes(), story.ready()), ((2, 0), 2));
+}
+
+#[test]
+fn what_blocks_a_move_is_named_and_no_replacement_is_bought() {
+    let mut budgeted = after_a_drought(spec(8, json!({})), Workload { max_unavailable: Some(0), ..Workload::gpu(1) });
+    let mut protected = after_a_drought(spec(8, json!({})), Workload { do_not_disrupt: true, ..Workload::gpu(1) });
+    let mut capped = after_a_drought(spec(1, json!({})), Workload::gpu(1));
+    for story in [&mut budgeted, &mut protected, &mut capped] {
+        assert_eq!(story.run(minutes(60)).ever_launched(), 1);
+    }
+    assert!(matches!(blockers(&budgeted)[..], [Blocker::Budget { .. }]));
+    assert!(matches!(blockers(&protected)[..], [Blocker::Protected { .. }]));
+    assert!(matches!(blockers(&capped)[..], [Blocker::NoRoom { .. }]));
+}
+
+#[test]
+fn surge_lets_a_full_group_return_even_with_its_own_replicas_waiting() {
+    let mut story = after_a_drought(spec(2, json!({ "gpu_policy_surge": 1 })), Workload::gpu(2));
+    story.scale(5).run(minutes(40));
+    assert_eq!((story.nodes(), story.ready(), story.peak_gpus()), ((2, 0), 2, 3));
+    story.assert_at_rest();
+}
+
+#[test]
+fn a_job_is_not_moved_when_a_waiting_stranger_would_take_its_place() {
+    let mut story = after_a_drought(spec(1, json!({ "gpu_policy_surge": 1 })), Workload::gpu(1));
+    story.deploy("stranger", Workload::gpu(1)).run(minutes(60));
+    assert_eq!((story.evictions(), blockers(&story)), (0, vec![Blocker::OthersWaiting]));
+}
+
+#[test]
+fn a_move_whose_spot_node_is_reclaimed_while_booting_disturbs_nothing() {
+    let mut story = after_a_drought(spec(8, json!({})), Workload::gpu(1));
+    story.run_until(minutes(20), |world| world.fleet.running.len() == 2).set_spot(0);
+    assert_eq!(story.fewest_ready_during(minutes(30)), 1);
+    assert_eq!((story.nodes(), story.evictions()), ((0, 1), 0));
+}
+
+#[test]
+fn empty_stand_ins_kept_for_min_size_return_too() {
+    let mut story = Story::new(spec(8, main_group(json!({ "min_size": 2 }))), &[0]);
+    assert_eq!(story.run(minutes(10)).nodes(), (0, 2));
+    story.set_spot(PLENTY);
+    let end = story.now() + minutes(30);
+    let dipped = story
+        .0
+        .run_watching(end, |world| world.cluster.nodes.values().filter(|node| node.allocatable.gpus > 0).count() < 2);
+    assert_eq!((dipped, story.nodes(), story.ever_launched()), (false, (2, 0), 4));
+}
+
+#[test]
+fn one_groups_surge_is_no_reason_to_drain_another_groups_node() {
+    let other = json!({ "instance_types": ["g5.xlarge"], "max_size": 4, "zones": [ZONES[1]] });
+    let groups = json!({ "main": { "zones": [ZONES[0]] }, "other": other });
+    let mut story = Story::new(spec(2, json!({ "gpu_policy_surge": 2, "gpu_worker_groups": groups })), &[0, 0]);
+    story.deploy(APP, in_group("main", 1)).deploy("other", in_group("other", 1)).run(minutes(10));
+    story.world().fleet.set_spot(ZONES[1], PLENTY);
+    assert_eq!(story.fewest_ready_during(minutes(30)), 1);
+    assert_eq!((story.nodes(), story.evictions()), ((1, 1), 1));
+}
