@@ -1,0 +1,599 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Transform: AWS::Serverless-2016-10-31
+Description: Spotfall keeps GPU workloads on Amazon EKS on the cheapest capacity, inside caps.
+
+Parameters:
+  SubnetIds:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: >-
+      For clusters with a private endpoint: private subnets for the two functions that call Kubernetes.
+      They need a NAT gateway, or VPC endpoints for EKS, EC2, Auto Scaling, CloudFormation, SQS and DynamoDB.
+  SecurityGroupIds:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: With SubnetIds, security groups that each cluster's security group admits on port 443.
+  DevicePluginImage:
+    Type: String
+    Default: nvcr.io/nvidia/k8s-device-plugin:v0.17.4
+    Description: The NVIDIA device plugin, for clusters that have none.
+  LogRetentionDays:
+    Type: Number
+    Default: 30
+    AllowedValues: [1, 3, 7, 14, 30, 90, 180, 365]
+
+Conditions:
+  InVpc: !Not [!Equals [!Join ["", !Ref SubnetIds], ""]]
+
+Globals:
+  Function:
+    CodeUri: ../functions
+    Handler: bootstrap
+    Runtime: provided.al2023
+    Architectures: [x86_64]
+    MemorySize: 128
+    # The reconcile lease is set to outlast this.
+    Timeout: 30
+    LoggingConfig:
+      LogFormat: JSON
+      LogGroup: !Ref Logs
+    Environment:
+      Variables:
+        DEPLOYMENT: !Ref AWS::StackName
+        SPECS_TABLE: !Ref SpecsTable
+        STATE_TABLE: !Ref StateTable
+        RECONCILE_QUEUE: !Ref ReconcileQueue
+        PROVISION_QUEUE: !Ref ProvisionQueue
+        DEAD_LETTER_QUEUE: !Ref EventDeadLetters
+
+Resources:
+  # Storage. The tables outlive the stack, as the clusters do.
+
+  SpecsTable:
+    Type: AWS::DynamoDB::Table
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Properties:
+      BillingMode: PAY_PER_REQUEST
+      AttributeDefinitions: [{AttributeName: cluster_name, AttributeType: S}]
+      KeySchema: [{AttributeName: cluster_name, KeyType: HASH}]
+      StreamSpecification: {StreamViewType: KEYS_ONLY}
+      PointInTimeRecoverySpecification: {PointInTimeRecoveryEnabled: true}
+
+  StateTable:
+    Type: AWS::DynamoDB::Table
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Properties:
+      BillingMode: PAY_PER_REQUEST
+      AttributeDefinitions:
+        - {AttributeName: cluster_name, AttributeType: S}
+        - {AttributeName: item, AttributeType: S}
+      KeySchema:
+        - {AttributeName: cluster_name, KeyType: HASH}
+        - {AttributeName: item, KeyType: RANGE}
+      TimeToLiveSpecification: {AttributeName: expires_at, Enabled: true}
+
+  Logs:
+    Type: AWS::Logs::LogGroup
+    Properties:
+      RetentionInDays: !Ref LogRetentionDays
+
+  # Queues. Standard, since a FIFO group stalls behind a failure for longer than a Spot notice lasts.
+
+  ReconcileQueue:
+    Type: AWS::SQS::Queue
+    Properties:
+      VisibilityTimeout: 180
+      RedrivePolicy: {deadLetterTargetArn: !GetAtt ReconcileDeadLetters.Arn, maxReceiveCount: 5}
+
+  ProvisionQueue:
+    Type: AWS::SQS::Queue
+    Properties:
+      VisibilityTimeout: 540
+      RedrivePolicy: {deadLetterTargetArn: !GetAtt ProvisionDeadLetters.Arn, maxReceiveCount: 5}
+
+  ReconcileDeadLetters:
+    Type: AWS::SQS::Queue
+    Properties: {MessageRetentionPeriod: 1209600}
+
+  ProvisionDeadLetters:
+    Type: AWS::SQS::Queue
+    Properties: {MessageRetentionPeriod: 1209600}
+
+  EventDeadLetters:
+    Type: AWS::SQS::Queue
+    Properties: {MessageRetentionPeriod: 1209600}
+
+  AlarmTopic:
+    Type: AWS::SNS::Topic
+
+  # Functions
+
+  SpecChangeFunction:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: spec-change}
+    Properties:
+      Role: !GetAtt SpecChangeRole.Arn
+      Events:
+        Specs:
+          Type: DynamoDB
+          Properties:
+            Stream: !GetAtt SpecsTable.StreamArn
+            StartingPosition: TRIM_HORIZON
+            BatchSize: 10
+            MaximumRetryAttempts: 9
+            FunctionResponseTypes: [ReportBatchItemFailures]
+            DestinationConfig:
+              OnFailure: {Type: SQS, Destination: !GetAtt EventDeadLetters.Arn}
+
+  InterruptionFunction:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: interruption}
+    Properties:
+      Role: !GetAtt InterruptionRole.Arn
+      MemorySize: 256
+      DeadLetterQueue: {Type: SQS, TargetArn: !GetAtt EventDeadLetters.Arn}
+      Events:
+        Spot:
+          Type: EventBridgeRule
+          Properties:
+            Pattern:
+              source: [aws.ec2]
+              detail-type: [EC2 Spot Instance Interruption Warning, EC2 Instance Rebalance Recommendation]
+        InstanceEnding:
+          Type: EventBridgeRule
+          Properties:
+            Pattern:
+              source: [aws.ec2]
+              detail-type: [EC2 Instance State-change Notification]
+              detail: {state: [shutting-down, stopping]}
+        LaunchFailure:
+          Type: EventBridgeRule
+          Properties:
+            Pattern:
+              source: [aws.autoscaling]
+              detail-type: [EC2 Instance Launch Unsuccessful]
+              detail: {AutoScalingGroupName: [{prefix: eks-}]}
+        Maintenance:
+          Type: EventBridgeRule
+          Properties:
+            Pattern:
+              source: [aws.health]
+              detail-type: [AWS Health Event]
+              detail: {service: [EC2], eventTypeCategory: [scheduledChange]}
+
+  PendingPodsFunction:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: pending-pods}
+    Properties:
+      Role: !GetAtt PendingPodsRole.Arn
+      DeadLetterQueue: {Type: SQS, TargetArn: !GetAtt EventDeadLetters.Arn}
+      Events:
+        Sweep:
+          Type: Schedule
+          Properties: {Schedule: rate(1 minute)}
+        Alarm:
+          Type: EventBridgeRule
+          Properties:
+            Pattern:
+              source: [aws.cloudwatch]
+              detail-type: [CloudWatch Alarm State Change]
+              detail:
+                state: {value: [ALARM]}
+                configuration: {metrics: {metricStat: {metric: {dimensions: {ClusterName: [{exists: true}]}}}}}
+        Topic:
+          Type: SNS
+          Properties: {Topic: !Ref AlarmTopic}
+
+  DirectAlarmPermission:
+    Type: AWS::Lambda::Permission
+    Properties:
+      FunctionName: !Ref PendingPodsFunction
+      Action: lambda:InvokeFunction
+      Principal: lambda.alarms.cloudwatch.amazonaws.com
+      SourceAccount: !Ref AWS::AccountId
+      SourceArn: !Sub arn:${AWS::Partition}:cloudwatch:${AWS::Region}:${AWS::AccountId}:alarm:*
+
+  ReconcileFunction:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: reconcile}
+    Properties:
+      Role: !GetAtt ReconcileRole.Arn
+      MemorySize: 512
+      # A pass that waits sends itself a delayed message, which Lambda would cut off as a loop.
+      RecursiveLoop: Allow
+      VpcConfig: !If [InVpc, {SubnetIds: !Ref SubnetIds, SecurityGroupIds: !Ref SecurityGroupIds}, !Ref AWS::NoValue]
+      Events:
+        Wakes:
+          Type: SQS
+          Properties:
+            Queue: !GetAtt ReconcileQueue.Arn
+            BatchSize: 10
+            FunctionResponseTypes: [ReportBatchItemFailures]
+
+  ProvisionFunction:
+    Type: AWS::Serverless::Function
+    DependsOn: ProvisionAccessPolicy
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: provision}
+    Properties:
+      Role: !GetAtt ProvisionRole.Arn
+      MemorySize: 256
+      # The provision lease is set to outlast this.
+      Timeout: 90
+      RecursiveLoop: Allow
+      VpcConfig: !If [InVpc, {SubnetIds: !Ref SubnetIds, SecurityGroupIds: !Ref SecurityGroupIds}, !Ref AWS::NoValue]
+      Environment:
+        Variables:
+          PROVISION_ROLE: !GetAtt ProvisionRole.Arn
+          RECONCILE_ROLE: !GetAtt ReconcileRole.Arn
+          FOUNDATION_ROLE: !GetAtt FoundationRole.Arn
+          DEVICE_PLUGIN_IMAGE: !Ref DevicePluginImage
+      Events:
+        Wakes:
+          Type: SQS
+          Properties:
+            Queue: !GetAtt ProvisionQueue.Arn
+            BatchSize: 10
+            FunctionResponseTypes: [ReportBatchItemFailures]
+
+  # Roles: one for each function, and one that CloudFormation builds foundations with.
+
+  CommonPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      Description: What every Spotfall function does, which is to log, wake a pass and set a bad record aside.
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: [logs:CreateLogStream, logs:PutLogEvents]
+            Resource: !GetAtt Logs.Arn
+          - Effect: Allow
+            Action: sqs:SendMessage
+            Resource: [!GetAtt ReconcileQueue.Arn, !GetAtt EventDeadLetters.Arn]
+
+  SpecChangeRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}]
+      ManagedPolicyArns: [!Ref CommonPolicy]
+      Policies:
+        - PolicyName: spec-change
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: [dynamodb:DescribeStream, dynamodb:GetRecords, dynamodb:GetShardIterator]
+                Resource: !GetAtt SpecsTable.StreamArn
+              - Effect: Allow
+                Action: dynamodb:ListStreams
+                Resource: "*"
+              - Effect: Allow
+                Action: dynamodb:GetItem
+                Resource: !GetAtt SpecsTable.Arn
+              - Effect: Allow
+                Action: [dynamodb:GetItem, dynamodb:PutItem, dynamodb:DeleteItem]
+                Resource: !GetAtt StateTable.Arn
+              - Effect: Allow
+                Action: sqs:SendMessage
+                Resource: !GetAtt ProvisionQueue.Arn
+
+  InterruptionRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}]
+      ManagedPolicyArns: [!Ref CommonPolicy]
+      Policies:
+        - PolicyName: interruption
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: [ec2:DescribeInstances, autoscaling:DescribeAutoScalingGroups]
+                Resource: "*"
+              - Effect: Allow
+                Action: dynamodb:PutItem
+                Resource: !GetAtt StateTable.Arn
+
+  PendingPodsRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}]
+      ManagedPolicyArns: [!Ref CommonPolicy]
+      Policies:
+        - PolicyName: pending-pods
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: dynamodb:Scan
+                Resource: !GetAtt SpecsTable.Arn
+              - Effect: Allow
+                Action: sqs:SendMessage
+                Resource: !GetAtt ProvisionQueue.Arn
+
+  ReconcileRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}]
+      ManagedPolicyArns:
+        - !Ref CommonPolicy
+        - !If [InVpc, !Sub "arn:${AWS::Partition}:iam::aws:policy/service-role/AWSLambdaVPCAccessExecutionRole", !Ref AWS::NoValue]
+      Policies:
+        - PolicyName: reconcile
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: [sqs:ReceiveMessage, sqs:DeleteMessage, sqs:GetQueueAttributes]
+                Resource: !GetAtt ReconcileQueue.Arn
+              - Effect: Allow
+                Action: sqs:SendMessage
+                Resource: !GetAtt ProvisionQueue.Arn
+              - Effect: Allow
+                Action: [dynamodb:GetItem, dynamodb:Query, dynamodb:PutItem, dynamodb:DeleteItem]
+                Resource: !GetAtt StateTable.Arn
+              - Effect: Allow
+                Action: [autoscaling:DescribeAutoScalingGroups, autoscaling:DescribeScalingActivities, ec2:DescribeInstances]
+                Resource: "*"
+              - Sid: OwnGroupsOnly
+                Effect: Allow
+                Action:
+                  - autoscaling:SetDesiredCapacity
+                  - autoscaling:TerminateInstanceInAutoScalingGroup
+                  - autoscaling:DetachInstances
+                  - autoscaling:SetInstanceProtection
+                  - autoscaling:SuspendProcesses
+                  - autoscaling:ResumeProcesses
+                Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*
+                Condition:
+                  StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
+              - Sid: DetachedInstancesThatOutliveTheirNotice
+                Effect: Allow
+                Action: ec2:TerminateInstances
+                Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*
+                Condition:
+                  StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
+
+  ProvisionRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}]
+      ManagedPolicyArns:
+        - !Ref CommonPolicy
+        - !If [InVpc, !Sub "arn:${AWS::Partition}:iam::aws:policy/service-role/AWSLambdaVPCAccessExecutionRole", !Ref AWS::NoValue]
+      Policies:
+        - PolicyName: provision
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: [sqs:ReceiveMessage, sqs:DeleteMessage, sqs:GetQueueAttributes, sqs:SendMessage]
+                Resource: !GetAtt ProvisionQueue.Arn
+              - Effect: Allow
+                Action: dynamodb:GetItem
+                Resource: !GetAtt SpecsTable.Arn
+              - Effect: Allow
+                Action: [dynamodb:GetItem, dynamodb:Query, dynamodb:PutItem, dynamodb:DeleteItem]
+                Resource: !GetAtt StateTable.Arn
+              - Effect: Allow
+                Action:
+                  - autoscaling:DescribeAutoScalingGroups
+                  - ec2:DescribeSubnets
+                  - ec2:DescribeInstanceTypeOfferings
+                  - ec2:DescribeLaunchTemplates
+                Resource: "*"
+              - Sid: AnyClusterSoThatStatusCanAskForTheTag
+                Effect: Allow
+                Action: eks:DescribeCluster
+                Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:cluster/*
+              # The owner's tag is the consent. No statement lets this role put it on a cluster that lacks it.
+              - Sid: AdoptedClustersOnly
+                Effect: Allow
+                Action: [eks:ListNodegroups, eks:CreateNodegroup, eks:TagResource]
+                Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:cluster/*
+                Condition:
+                  StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
+              - Effect: Allow
+                Action: eks:DescribeNodegroup
+                Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:nodegroup/*/spotfall-*/*
+              - Sid: TagsOnCreation
+                Effect: Allow
+                Action: eks:TagResource
+                Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:nodegroup/*/spotfall-*/*
+                Condition:
+                  StringEquals: {"aws:RequestTag/spotfall:managed-by": !Ref AWS::StackName}
+              - Sid: OwnNodeGroupsOnly
+                Effect: Allow
+                Action: [eks:UpdateNodegroupConfig, eks:DeleteNodegroup]
+                Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:nodegroup/*/spotfall-*/*
+                Condition:
+                  StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
+              - Effect: Allow
+                Action: [autoscaling:CreateOrUpdateTags, autoscaling:DeleteTags]
+                Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*
+                Condition:
+                  StringLike: {"aws:ResourceTag/eks:nodegroup-name": spotfall-*}
+              - Effect: Allow
+                Action: ec2:CreateLaunchTemplate
+                Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:launch-template/*
+                Condition:
+                  StringEquals: {"aws:RequestTag/spotfall:managed-by": !Ref AWS::StackName}
+              - Sid: OwnLaunchTemplatesOnly
+                Effect: Allow
+                Action: [ec2:DeleteLaunchTemplate, ec2:RunInstances]
+                Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:launch-template/*
+                Condition:
+                  StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
+              - Effect: Allow
+                Action: ec2:CreateTags
+                Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:*
+                Condition:
+                  StringEquals: {"ec2:CreateAction": [CreateLaunchTemplate, RunInstances]}
+              # The next five are never called. EKS checks that whoever creates a node group holds them.
+              - Effect: Allow
+                Action: ec2:RunInstances
+                NotResource: !Sub arn:${AWS::Partition}:ec2:*:*:launch-template/*
+                Condition:
+                  ArnLike:
+                    ec2:LaunchTemplate: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:launch-template/*
+              - Effect: Allow
+                Action:
+                  - ec2:DescribeLaunchTemplateVersions
+                  - ec2:DescribeKeyPairs
+                  - ec2:DescribeRouteTables
+                  - ec2:DescribeSecurityGroups
+                  - ec2:DescribeVpcs
+                Resource: "*"
+              - Effect: Allow
+                Action: [iam:GetRole, iam:ListAttachedRolePolicies, iam:PassRole]
+                Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-node-*
+              - Effect: Allow
+                Action: iam:GetRole
+                Resource:
+                  - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/AWSServiceRoleForAmazonEKSNodegroup
+                  - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/aws-service-role/eks-nodegroup.amazonaws.com/*
+              - Effect: Allow
+                Action: iam:CreateServiceLinkedRole
+                Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/aws-service-role/*
+                Condition:
+                  StringEquals: {"iam:AWSServiceName": eks-nodegroup.amazonaws.com}
+              - Effect: Allow
+                Action: cloudformation:DescribeStacks
+                Resource: !Sub arn:${AWS::Partition}:cloudformation:${AWS::Region}:${AWS::AccountId}:stack/${AWS::StackName}-foundation-*/*
+              - Effect: Allow
+                Action: [cloudformation:CreateStack, cloudformation:UpdateStack, cloudformation:DeleteStack]
+                Resource: !Sub arn:${AWS::Partition}:cloudformation:${AWS::Region}:${AWS::AccountId}:stack/${AWS::StackName}-foundation-*/*
+              - Effect: Allow
+                Action: iam:PassRole
+                Resource: !GetAtt FoundationRole.Arn
+                Condition:
+                  StringEquals: {"iam:PassedToService": cloudformation.amazonaws.com}
+
+  # Apart from the role, because it names the role.
+  ProvisionAccessPolicy:
+    Type: AWS::IAM::Policy
+    Properties:
+      PolicyName: access-entries
+      Roles: [!Ref ProvisionRole]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: OwnRolesOnAdoptedClustersOnly
+            Effect: Allow
+            Action: eks:CreateAccessEntry
+            Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:cluster/*
+            Condition:
+              StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
+              ArnEquals: {"eks:principalArn": [!GetAtt ProvisionRole.Arn, !GetAtt ReconcileRole.Arn]}
+          - Effect: Allow
+            Action: [eks:DescribeAccessEntry, eks:ListAssociatedAccessPolicies]
+            Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*
+          - Sid: TagsOnCreation
+            Effect: Allow
+            Action: eks:TagResource
+            Resource:
+              - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${ProvisionRole}/*
+              - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${ReconcileRole}/*
+            Condition:
+              StringEquals: {"aws:RequestTag/spotfall:managed-by": !Ref AWS::StackName}
+          - Effect: Allow
+            Action: eks:UpdateAccessEntry
+            Resource:
+              - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${ProvisionRole}/*
+              - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${ReconcileRole}/*
+            Condition:
+              StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
+          - Effect: Allow
+            Action: eks:AssociateAccessPolicy
+            Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${ProvisionRole}/*
+            Condition:
+              StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
+
+  FoundationRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: cloudformation.amazonaws.com}, Action: sts:AssumeRole}]
+      Policies:
+        - PolicyName: foundation
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action:
+                  - iam:CreateRole
+                  - iam:DeleteRole
+                  - iam:GetRole
+                  - iam:TagRole
+                  - iam:UntagRole
+                  - iam:ListRoleTags
+                  - iam:GetRolePolicy
+                  - iam:ListRolePolicies
+                  - iam:ListAttachedRolePolicies
+                  - iam:DetachRolePolicy
+                Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-node-*
+              - Sid: NodePoliciesOnly
+                Effect: Allow
+                Action: iam:AttachRolePolicy
+                Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-node-*
+                Condition:
+                  ArnEquals:
+                    iam:PolicyARN:
+                      - !Sub arn:${AWS::Partition}:iam::aws:policy/AmazonEKSWorkerNodePolicy
+                      - !Sub arn:${AWS::Partition}:iam::aws:policy/AmazonEKS_CNI_Policy
+                      - !Sub arn:${AWS::Partition}:iam::aws:policy/AmazonEC2ContainerRegistryPullOnly
+              - Effect: Allow
+                Action:
+                  - cloudwatch:PutMetricAlarm
+                  - cloudwatch:DeleteAlarms
+                  - cloudwatch:DescribeAlarms
+                  - cloudwatch:ListTagsForResource
+                  - cloudwatch:TagResource
+                  - cloudwatch:UntagResource
+                Resource: !Sub arn:${AWS::Partition}:cloudwatch:${AWS::Region}:${AWS::AccountId}:alarm:${AWS::StackName}-pending-pods-*
+
+Outputs:
+  SpecsTableName:
+    Description: Write one item here for each cluster.
+    Value: !Ref SpecsTable
+  StateTableName:
+    Description: Each cluster's status and history.
+    Value: !Ref StateTable
+  AdoptionTag:
+    Description: The tag that a cluster's owner sets to let this deployment adopt it.
+    Value: !Sub spotfall:managed-by=${AWS::StackName}
+  AlarmTopicArn:
+    Description: An alarm that notifies this topic wakes a pass.
+    Value: !Ref AlarmTopic
+  AlarmFunctionArn:
+    Description: An alarm with this function as its action wakes a pass.
+    Value: !GetAtt PendingPodsFunction.Arn
+  DeadLetterQueueUrl:
+    Description: Malformed records, and events whose handling kept failing.
+    Value: !Ref EventDeadLetters
+  LogGroupName:
+    Description: The logs of all five functions.
+    Value: !Ref Logs
