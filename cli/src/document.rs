@@ -28,7 +28,9 @@ pub fn read(path: &Path) -> Result<Value, Refusal> {
 }
 
 pub fn from_yaml(text: &str) -> Result<Value, String> {
-    serde_saphyr::from_str(text).map_err(|error| error.to_string())
+    // Otherwise the label value `no` would become `false`.
+    serde_saphyr::from_str_with_options(text, serde_saphyr::options! { strict_booleans: true })
+        .map_err(|error| error.to_string())
 }
 
 fn from_tfvars(text: &str) -> Result<Value, String> {

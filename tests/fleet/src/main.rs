@@ -1,1 +1,95 @@
-fn main() {}
+//! The simulator's fleet model on the real clock, for the local stack: one JSON request a line in, one reply a line out.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::io::{self, Write};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use spotfall_core::action::PoolChange;
+use spotfall_core::kubernetes::{Labels, Taint};
+use spotfall_core::time::Timestamp;
+use spotfall_core::units::{InstanceId, PoolName};
+use spotfall_engine::ports::{LaunchTemplate, NewNodeGroup};
+use spotfall_engine::{Outcome, Tags};
+use spotfall_sim::fleet::{Behaviour, Fleet};
+use spotfall_sim::weather::Weather;
+
+/// The first line.
+#[derive(Deserialize)]
+struct Setup {
+    cluster_name: String,
+    spot: BTreeMap<String, u32>,
+    behaviour: Behaviour,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+enum Request {
+    Running,
+    TakeSignals,
+    SetSpot { zone: String, capacity: u32 },
+    Behave { behaviour: Behaviour },
+    Cluster,
+    ScalingGroups { names: Vec<String> },
+    Failures { group: String },
+    Change { group: String, change: PoolChange },
+    Retag { group: String, add: Tags, remove: Vec<String> },
+    Instances { ids: Vec<InstanceId> },
+    Terminate { id: InstanceId },
+    Subnets { ids: Vec<String> },
+    Offerings { instance_types: Vec<String> },
+    Templates,
+    CreateTemplate { template: LaunchTemplate },
+    DeleteTemplate { name: String },
+    NodeGroups,
+    CreateNodeGroup { group: NewNodeGroup },
+    Relabel { name: PoolName, labels: Labels, taints: Vec<Taint> },
+    DeleteNodeGroup { name: PoolName },
+}
+
+fn answer(fleet: &mut Fleet, request: Request) -> Outcome<Value> {
+    Ok(match request {
+        Request::Running => json!(fleet.running),
+        Request::TakeSignals => {
+            let now = fleet.now;
+            fleet.signals.drain(..).map(|signal| spotfall_sim::payloads::of_signal(&signal, now)).collect()
+        }
+        Request::SetSpot { zone, capacity } => json!(fleet.set_spot(&zone, capacity)),
+        Request::Behave { behaviour } => json!(std::mem::replace(&mut fleet.behaviour, behaviour)),
+        Request::Cluster => json!(fleet.cluster),
+        Request::ScalingGroups { names } => json!(fleet.scaling_groups(&names)),
+        Request::Failures { group } => json!(fleet.failures(&group)?),
+        Request::Change { group, change } => json!(fleet.change(&group, &change)?),
+        Request::Retag { group, add, remove } => json!(fleet.retag_scaling_group(&group, &add, &remove)?),
+        Request::Instances { ids } => json!(fleet.instances(&ids)),
+        Request::Terminate { id } => json!(fleet.terminate(&id)),
+        Request::Subnets { ids } => json!(fleet.find_subnets(&ids)),
+        Request::Offerings { instance_types } => json!(fleet.offerings(&instance_types)),
+        Request::Templates => json!(fleet.templates),
+        Request::CreateTemplate { template } => json!(fleet.create_launch_template(&template)?),
+        Request::DeleteTemplate { name } => json!(fleet.templates.remove(&name)),
+        Request::NodeGroups => {
+            fleet.groups.iter().map(|(name, group)| (name.to_string(), json!(group.node_group))).collect()
+        }
+        Request::CreateNodeGroup { group } => json!(fleet.create_node_group(&group)?),
+        Request::Relabel { name, labels, taints } => json!(fleet.relabel_node_group(&name, &labels, &taints)?),
+        Request::DeleteNodeGroup { name } => json!(fleet.delete_node_group(&name)?),
+    })
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let now = || Timestamp::default() + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let mut lines = io::stdin().lines();
+    let setup: Setup = serde_json::from_str(&lines.next().ok_or("no setup line")??)?;
+    let mut weather = Weather::default();
+    setup.spot.iter().for_each(|(zone, capacity)| weather.set(zone, now(), *capacity));
+    let mut fleet = Fleet::new(&setup.cluster_name, weather, setup.behaviour, now(), 1);
+    for line in lines {
+        fleet.advance(now());
+        let outcome = answer(&mut fleet, serde_json::from_str(&line?)?);
+        writeln!(io::stdout(), "{}", json!(outcome))?;
+    }
+    Ok(())
+}

@@ -179,7 +179,8 @@ pub(super) fn text(value: &Value) -> Reading<String> {
 }
 
 pub(super) fn flag(value: &Value) -> Reading<bool> {
-    choice(&[("true", true), ("false", false)])(value)
+    choice(&[("true", true), ("false", false), ("yes", true), ("no", false), ("on", true), ("off", false)])(value)
+        .map_err(|_| expected("true or false", value))
 }
 
 pub(super) fn whole<T: TryFrom<i64>>(least: i64, most: i64) -> impl Fn(&Value) -> Reading<T> {

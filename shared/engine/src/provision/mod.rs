@@ -74,7 +74,7 @@ impl Provision<'_> {
             message: halt.as_ref().map(Halt::to_string),
             pools: run.inventory.value.pools.iter().map(|pool| (pool.name.clone(), pool.state)).collect(),
         };
-        tracing::info!(phase = ?report.phase, message = report.message, "provisioning");
+        tracing::info!(phase = ?report.phase, detail = report.message, "provisioning");
         let now = self.context.clock.now();
         status::update(store, now, |status| status.provisioning = Some(report.clone())).await?;
         if run.inventory.revision != first_revision {

@@ -8,6 +8,7 @@ mod provisioning;
 mod return_to_spot;
 mod scale_out;
 mod shrink;
+mod stored_format;
 
 mod prelude {
     pub use serde_json::json;

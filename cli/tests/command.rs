@@ -1,0 +1,220 @@
+//! The command as scripts see it: exit codes and JSON.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+struct Finished {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Finished {
+    fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("{}{}", self.stdout, self.stderr))
+    }
+}
+
+/// Runs the command in a folder that holds `files`.
+fn spotfall(arguments: &str, files: &[(&str, &str)]) -> (Finished, TempDir) {
+    let folder = TempDir::new().expect("a folder");
+    for (name, content) in files {
+        std::fs::write(folder.path().join(name), content).expect("a file");
+    }
+    let output = Command::new(env!("CARGO_BIN_EXE_spotfall"))
+        .args(arguments.split_whitespace())
+        .current_dir(&folder)
+        .output()
+        .expect("it starts");
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    (Finished { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }, folder)
+}
+
+fn validate(name: &str, content: &str) -> Finished {
+    spotfall(&format!("validate {name} --json"), &[(name, content)]).0
+}
+
+fn simulate_demand(content: &str) -> Finished {
+    spotfall("simulate --demand jobs.csv --duration 20m --json", &[("jobs.csv", content)]).0
+}
+
+fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join(folder);
+    folder.read_dir().expect("a folder").map(|entry| entry.expect("an entry").path()).collect()
+}
+
+fn read(path: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(path).expect("a file")
+}
+
+#[test]
+fn with_no_arguments_simulate_tells_the_whole_story() {
+    let (run, _) = spotfall("simulate", &[]);
+    assert_eq!(run.code, Some(0));
+    let mut rest = run.stdout.as_str();
+    for moment in [
+        "3 pending",
+        "3 on Spot",
+        "Spot notice",
+        "3 On-Demand",
+        "against its cap of 8",
+        "Spot is back",
+        "replacement is ready",
+        "3 on Spot",
+        "All On-Demand",
+    ] {
+        rest = rest.split_once(moment).unwrap_or_else(|| panic!("no {moment:?} in its place:\n{}", run.stdout)).1;
+    }
+}
+
+#[test]
+fn a_trace_gives_its_notice_early_and_ends_instances_on_time() {
+    let trace = json!({ "metadata": { "gap_seconds": 600 }, "data": [1, 0, 0] }).to_string();
+    let (run, folder) = spotfall(
+        "simulate --spot . --replicas 1 --notice 90s --boot 100s --pod-start 20s --out out --json",
+        &[("eu-west-1c_x.json", &trace)],
+    );
+    assert_eq!(
+        read(folder.path().join("out/nodes.csv")),
+        "instance_id,group,zone,capacity_type,instance_type,gpus,launched_s,ready_s,noticed_s,ended_s\n\
+         i-00000001,inference,eu-west-1c,SPOT,g6.xlarge,1,0,100,510,600\n\
+         i-00000002,inference,eu-west-1c,ON_DEMAND,g6.xlarge,1,511,611,,\n"
+    );
+    assert_eq!(
+        read(folder.path().join("out/pods.csv")),
+        "pod,instance_id,ready_s,stopped_s\nservice-1,i-00000001,120,511\nservice-2,i-00000002,631,\n"
+    );
+    let near = |key: &str, expected: f64| (run.json()[key].as_f64().unwrap() - expected).abs() < 1e-9;
+    assert!(
+        near("served", (391.0 + 1169.0) / 1800.0) && near("cost_ratio", (600.0 * 0.4 + 1289.0) / 1800.0),
+        "{}",
+        run.stdout
+    );
+    // The second GPU is the request that looks for Spot again, which counts though it is never filled.
+    assert_eq!([&run.json()["interruptions"], &run.json()["voluntary_moves"], &run.json()["peak_gpus"]], [1, 0, 2]);
+}
+
+#[test]
+fn yaml_json_and_tfvars_give_the_same_spec() {
+    let clean = validate(
+        "a.json",
+        r#"{"cluster_name": "a", "gpu_worker_groups": {"g": {"instance_types": ["g5.xlarge"], "max_size": 2}}}"#,
+    );
+    assert_eq!((clean.code, &clean.json()["spec"]["gpu_policy_max_total"]), (Some(0), &json!(24)));
+    for (name, content) in [
+        (
+            "a.yml",
+            "\u{feff}cluster_name: a\r\ngpu_worker_groups:\r\n  g: {instance_types: [g5.xlarge], max_size: '2'}\r\n",
+        ),
+        (
+            "a.tfvars",
+            "cluster_name = \"a\" # note\ngpu_worker_groups = {\n  g = { instance_types = [\"g5.xlarge\"], max_size = 2 }\n}\n",
+        ),
+    ] {
+        assert_eq!(validate(name, content).json(), clean.json(), "{name}");
+    }
+}
+
+#[test]
+fn yaml_words_that_look_like_flags_stay_text() {
+    let run = validate("a.yaml", "tags: {Country: no, Backup: on}");
+    assert_eq!(run.json()["spec"]["tags"], json!({ "Country": "no", "Backup": "on" }));
+}
+
+#[test]
+fn a_repeated_key_is_never_passed_over() {
+    for (name, content) in [
+        ("a.yaml", "pod_watch: true\npod_watch: false"),
+        ("a.json", r#"{"pod_watch": true, "pod_watch": false}"#),
+        ("a.tfvars", "pod_watch = true\npod_watch = false\n"),
+    ] {
+        let run = validate(name, content);
+        assert_eq!((run.code, &run.json()["spec"]), (Some(1), &Value::Null), "{name}");
+        assert!(run.json()["errors"][0]["message"].as_str().unwrap().contains("pod_watch"), "{name}");
+    }
+}
+
+#[test]
+fn refused_input_is_1_and_wrong_usage_is_2() {
+    let deep = "[".repeat(100_000);
+    let files = [
+        ("empty.yaml", ""),
+        ("text.json", "hello"),
+        ("deep.yaml", &deep),
+        ("deep.json", &deep),
+        ("deep.tfvars", &format!("a = {deep}")),
+    ];
+    for (arguments, code) in [
+        ("validate missing.yaml", 1),
+        ("validate empty.yaml", 1),
+        ("validate deep.yaml", 1),
+        ("validate deep.json", 1),
+        ("validate deep.tfvars", 1),
+        ("inspect-event text.json", 1),
+        ("simulate --spot missing", 1),
+        ("validate", 2),
+        ("simulate --replicas 1 --demand a.csv", 2),
+        ("simulate --duration soon", 2),
+    ] {
+        assert_eq!(spotfall(arguments, &files).0.code, Some(code), "{arguments}");
+    }
+}
+
+#[test]
+fn a_demand_file_from_a_spreadsheet_reads_like_a_clean_one() {
+    let clean = simulate_demand("id,start_s,end_s,gpus\na,0,900,2\na,60,600,1\n").json();
+    assert_eq!(clean["demanded_gpu_hours"], 0.65);
+    assert_eq!(
+        simulate_demand("\u{feff}Jobs this week;;\r\nGPUs;Start_s;End s\r\n2.0; 0;900\r\n;;\r\n\"1\";60;600\r\n")
+            .json(),
+        clean
+    );
+}
+
+#[test]
+fn a_bad_demand_row_is_named() {
+    for (row, cause) in [
+        ("0,1.500,1", "thousands"),
+        ("0,1,500,1", "more cells"),
+        ("9,5,1", "before"),
+        ("0,5,0.5", "whole number"),
+        ("0,,1", "end_s"),
+    ] {
+        let run = simulate_demand(&format!("start_s,end_s,gpus\n{row}\n"));
+        assert!(run.code == Some(1) && run.stderr.contains("line 2") && run.stderr.contains(cause), "{}", run.stderr);
+    }
+}
+
+#[test]
+fn every_example_is_accepted_without_a_warning() {
+    for example in entries("../examples") {
+        let verdict = validate("spec.yaml", &read(example.join("spec.yaml"))).json();
+        assert_eq!((&verdict["errors"], &verdict["warnings"]), (&json!([]), &json!([])), "{example:?}");
+    }
+}
+
+#[test]
+fn every_sample_event_is_understood() {
+    let mut kinds = Vec::new();
+    for sample in entries("../events").iter().flat_map(entries) {
+        let events = spotfall("inspect-event event.json --json", &[("event.json", &read(sample))]).0.json();
+        kinds.push(events[0]["kind"].as_str().unwrap().to_owned());
+    }
+    kinds.sort();
+    kinds.dedup();
+    let expected = [
+        "alarm",
+        "instance_state_change",
+        "launch_failure",
+        "rebalance_recommendation",
+        "scheduled_maintenance",
+        "spec_change",
+        "spot_interruption",
+        "sweep",
+        "wake",
+    ];
+    assert_eq!(kinds, expected);
+}

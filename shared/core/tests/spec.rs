@@ -1,0 +1,160 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+use spotfall_core::kubernetes::parse_quantity_millis;
+use spotfall_core::spec::{Finding, Spec, parse};
+use spotfall_core::time::parse_span;
+use spotfall_core::units::CapacityType;
+
+fn accepted(document: Value) -> Spec {
+    let verdict = parse(&document);
+    verdict.spec.unwrap_or_else(|| panic!("{:?}", verdict.errors))
+}
+
+fn lines(findings: &[Finding]) -> Vec<String> {
+    findings.iter().map(Finding::to_string).collect()
+}
+
+fn with_group(group: Value) -> Value {
+    json!({ "create_cluster": false, "gpu_worker_groups": { "a": group } })
+}
+
+#[test]
+fn an_empty_spec_has_the_terraform_modules_defaults() {
+    let spec = accepted(json!({}));
+    let primary = &spec.gpu_worker_groups["primary"];
+    assert_eq!((primary.max_size, primary.fallback_max_size, primary.capacity_type), (5, 1, CapacityType::Spot));
+    assert_eq!(primary.fallback_instance_types, ["g4dn.xlarge"]);
+    assert_eq!(primary.taints[0].to_string(), "nvidia.com/gpu=true:NoSchedule");
+    let cpu = &spec.groups()["cpu"];
+    assert_eq!((cpu.min_size, cpu.desired_size, cpu.max_size), (2, 3, 10));
+}
+
+#[test]
+fn an_adopted_cluster_has_a_cpu_group_only_if_it_asks() {
+    assert_eq!(accepted(json!({ "create_cluster": false })).cpu_nodes, None);
+    let cpu = &accepted(json!({ "create_cluster": false, "cpu_node_max_size": 1 })).groups()["cpu"];
+    assert_eq!((cpu.min_size, cpu.desired_size, cpu.max_size), (1, 1, 1));
+}
+
+#[test]
+fn a_spec_with_its_defaults_filled_in_reads_as_itself() {
+    let group = json!({ "instance_types": ["p4d.24xlarge"], "max_size": 1, "taints": [], "fallback_after": "90s" });
+    for document in
+        [json!({}), json!({ "enable_gpu_nodes": false, "eks_addons": { "coredns": {} } }), with_group(group)]
+    {
+        let spec = accepted(document);
+        assert_eq!(accepted(json!(spec)), spec);
+        assert_eq!(serde_json::from_value::<Spec>(json!(spec)).unwrap(), spec);
+    }
+}
+
+#[test]
+fn values_as_people_type_them_give_the_same_spec() {
+    let clean = json!({ "instance_types": ["g5.xlarge"], "max_size": 4, "capacity_type": "ON_DEMAND", "labels": { "a": "true" }, "return_after": "2m" });
+    let typed = json!({ "instance_types": [" G5.XLarge", "g5.xlarge"], "max_size": "4", "capacity_type": "on-demand", "labels": { "a": true }, "return_after": 120, "zones": null });
+    assert_eq!(accepted(with_group(typed)), accepted(with_group(clean)));
+}
+
+#[test]
+fn every_fault_is_reported_with_its_path_and_cause() {
+    let group = json!({
+        "instance_types": ["g5.xlarg", "m5.large"],
+        "min_size": 3,
+        "max_size": 2,
+        "capacity_typ": "SPOT",
+        "labels": { "kubernetes.io/role": "gpu" },
+        "taints": [{ "key": "a", "effect": "never" }],
+    });
+    assert_eq!(
+        lines(&parse(&with_group(group)).errors),
+        [
+            "gpu_worker_groups.a.instance_types[0]: \"g5.xlarg\" is not a known CPU or NVIDIA GPU instance type; did you mean g5.xlarge?",
+            "gpu_worker_groups.a.instance_types[1]: m5.large has no NVIDIA GPU",
+            "gpu_worker_groups.a.min_size: 3 is above max_size (2)",
+            "gpu_worker_groups.a.labels.kubernetes.io/role: labels under kubernetes.io/ are reserved",
+            "gpu_worker_groups.a.taints[0].effect: expected NO_SCHEDULE, PREFER_NO_SCHEDULE or NO_EXECUTE, found \"never\"",
+            "gpu_worker_groups.a.capacity_typ: unknown key; did you mean capacity_type?",
+        ]
+    );
+}
+
+#[test]
+fn nothing_gets_round_the_caps_or_the_ownership_tags() {
+    for (document, path) in [
+        (json!({ "cpu_node_instance_types": ["p4d.24xlarge"] }), "cpu_node_instance_types[0]"),
+        (json!({ "blocked_instance_types": ["G4dn.2*"] }), "gpu_node_instance_types"),
+        (json!({ "tags": { "Spotfall:managed-by": "other" } }), "tags.Spotfall:managed-by"),
+        (json!({ "max_hourly_cost": 10 }), "max_hourly_cost"),
+        (json!({ "gpu_policy_max_total": -1 }), "gpu_policy_max_total"),
+        (
+            with_group(json!({ "instance_types": ["p4d.24xlarge"], "min_size": 2, "max_size": 2 })),
+            "gpu_worker_groups.a.min_size",
+        ),
+    ] {
+        let paths: Vec<_> = parse(&document).errors.into_iter().map(|error| error.path).collect();
+        assert_eq!(paths, [path]);
+    }
+}
+
+#[test]
+fn a_group_that_could_pass_its_cap_is_a_warning_or_in_strict_mode_an_error() {
+    let mut document = with_group(json!({ "instance_types": ["p4d.24xlarge"], "max_size": 2 }));
+    let verdict = parse(&document);
+    assert_eq!((verdict.errors.len(), verdict.warnings[0].path.as_str()), (0, "gpu_worker_groups.a.max_size"));
+    document["gpu_policy_mode"] = "strict".into();
+    assert_eq!(parse(&document).errors[0].path, "gpu_worker_groups.a.max_size");
+}
+
+#[test]
+fn a_key_that_does_nothing_says_so() {
+    let warnings = parse(&json!({ "create_cluster": false, "log_retention_days": 7, "pod_watch": true })).warnings;
+    assert_eq!(
+        lines(&warnings),
+        ["log_retention_days: has no effect on an adopted cluster", "pod_watch: has no effect in this release"]
+    );
+}
+
+#[test]
+fn a_tag_of_the_users_replaces_a_default_one_whatever_its_case() {
+    let tags = accepted(json!({ "tags": { "environment": "lab" } })).resource_tags();
+    assert_eq!(tags.into_iter().collect::<Vec<_>>(), [("environment".to_owned(), "lab".to_owned())]);
+}
+
+fn any_value() -> impl Strategy<Value = Value> {
+    let scalar = prop_oneof![
+        Just(Value::Null),
+        any::<bool>().prop_map(Value::from),
+        any::<i64>().prop_map(Value::from),
+        any::<f64>().prop_map(Value::from),
+        ".{0,12}".prop_map(Value::from)
+    ];
+    scalar.prop_recursive(2, 8, 3, |inner| {
+        prop_oneof![
+            prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
+            prop::collection::btree_map(".{0,6}", inner, 0..3).prop_map(|map| json!(map))
+        ]
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(400) })]
+
+    #[test]
+    fn any_value_under_any_key_gives_a_spec_or_an_error(key in any::<prop::sample::Index>(), in_group: bool, value in any_value()) {
+        let mut document = json!(accepted(json!({})));
+        let fields = if in_group { &mut document["gpu_worker_groups"]["primary"] } else { &mut document };
+        let fields = fields.as_object_mut().unwrap();
+        let chosen = key.index(fields.len());
+        *fields.values_mut().nth(chosen).unwrap() = value;
+        let verdict = parse(&document);
+        prop_assert_eq!(verdict.spec.is_some(), verdict.errors.is_empty());
+    }
+
+    #[test]
+    fn a_quantity_scales_with_its_suffix(number: u32, text in "[0-9.eE+KMGi-]{0,45}") {
+        prop_assert_eq!(parse_quantity_millis(&format!("{number}Ki")), Some(u128::from(number) * 1_024_000));
+        prop_assert!(parse_quantity_millis(&text).is_none() || text.contains(|c: char| c.is_ascii_digit()));
+        prop_assert!(parse_span(&text).is_err() || text.contains(|c: char| c.is_ascii_digit()));
+    }
+}

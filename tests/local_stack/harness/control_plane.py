@@ -1,0 +1,111 @@
+"""A real etcd, kube-apiserver, controller manager and scheduler, configured as EKS does."""
+
+import base64
+import contextlib
+import json
+import secrets
+
+import requests
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+
+from .support import LOOPBACK, TOOLS, free_port, process, wait_for
+
+BINARIES = TOOLS / "kubernetes/bin"
+
+
+class Kubernetes:
+    """An administrator's client."""
+
+    def __init__(self, url, certificates, token):
+        self.url, self.certificates, self.token = url, certificates, token
+
+    def request(self, method, path, body=None, missing_ok=False):
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": kind}
+        data = None if body is None else json.dumps(body)
+        reply = requests.request(
+            method, self.url + path, data=data, headers=headers, verify=self.certificates, timeout=20
+        )
+        assert reply.ok or (missing_ok and reply.status_code == 404), f"{method} {path}: {reply.text}"
+        return reply.json()
+
+    def items(self, path):
+        return self.request("GET", path)["items"]
+
+    def is_up(self):
+        with contextlib.suppress(OSError, AssertionError):
+            return self.request("GET", "/api/v1/namespaces/kube-system")
+        return False
+
+    def endpoint(self):
+        return {"url": self.url, "certificate_authority": base64.b64encode(self.certificates.read_bytes()).decode()}
+
+
+def write_kubeconfig(path, cluster, user):
+    context = {"name": "only", "context": {"cluster": "only", "user": "only"}}
+    config = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "only", "cluster": cluster}],
+        "users": [{"name": "only", "user": user}],
+        "contexts": [context],
+        "current-context": "only",
+    }
+    path.write_text(json.dumps(config))
+    return path
+
+
+@contextlib.contextmanager
+def control_plane(folder, authenticator_url):
+    port, token = free_port(), secrets.token_hex()
+    etcd, peer = (f"http://{LOOPBACK}:{free_port()}" for _ in range(2))
+    key = folder / "service-accounts.key"
+    key.write_bytes(
+        rsa.generate_private_key(65537, 2048).private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
+        )
+    )
+    (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+    client = Kubernetes(f"https://{LOOPBACK}:{port}", folder / "certificates/apiserver.crt", token)
+    webhook = write_kubeconfig(folder / "webhook.json", {"server": authenticator_url}, {})
+    server = {"server": client.url, "certificate-authority": str(client.certificates)}
+    admin = write_kubeconfig(folder / "admin.json", server, {"token": token})
+
+    with contextlib.ExitStack() as running:
+
+        def start(name, *flags):
+            running.enter_context(process(folder / f"{name}.log", BINARIES / name, *flags))
+
+        start(
+            "etcd",
+            f"--data-dir={folder / 'etcd'}",
+            f"--listen-client-urls={etcd}",
+            f"--advertise-client-urls={etcd}",
+            f"--listen-peer-urls={peer}",
+            f"--initial-advertise-peer-urls={peer}",
+            f"--initial-cluster=default={peer}",
+        )
+        start(
+            "kube-apiserver",
+            f"--etcd-servers={etcd}",
+            f"--bind-address={LOOPBACK}",
+            f"--advertise-address={LOOPBACK}",
+            f"--secure-port={port}",
+            "--endpoint-reconciler-type=none",
+            f"--cert-dir={client.certificates.parent}",
+            f"--token-auth-file={folder / 'tokens.csv'}",
+            f"--authentication-token-webhook-config-file={webhook}",
+            "--authentication-token-webhook-version=v1",
+            "--authentication-token-webhook-cache-ttl=1s",
+            "--authorization-mode=RBAC",
+            "--enable-admission-plugins=ExtendedResourceToleration",
+            "--service-cluster-ip-range=10.96.0.0/24",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            f"--service-account-key-file={key}",
+            f"--service-account-signing-key-file={key}",
+        )
+        wait_for("API server", client.is_up, 120)
+        for name in ("kube-scheduler", "kube-controller-manager"):
+            start(name, f"--kubeconfig={admin}", "--leader-elect=false", "--secure-port=0")
+        yield client

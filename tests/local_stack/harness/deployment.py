@@ -1,0 +1,133 @@
+"""Spotfall, put on ministack by `sam deploy`."""
+
+import contextlib
+import json
+import os
+import subprocess
+
+import boto3
+import requests
+from boto3.dynamodb.conditions import Key
+
+from .support import ACCOUNT, LOOPBACK, REGION, ROOT, TOOLS, free_port, process, wait_for
+
+STACK = "spotfall"
+
+
+class Deployment:
+    def __init__(self, url):
+        self.url = url
+        self.session = boto3.Session("test", "test", region_name=REGION)
+        self.clients = {
+            name: self.session.client(name, endpoint_url=url)
+            for name in ("cloudformation", "events", "iam", "lambda", "logs", "sns", "sqs")
+        }
+        [stack] = self.clients["cloudformation"].describe_stacks(StackName=STACK)["Stacks"]
+        self.outputs = {output["OutputKey"]: output["OutputValue"] for output in stack["Outputs"]}
+        resources = self.clients["cloudformation"].describe_stack_resources(StackName=STACK)["StackResources"]
+        self.ids = {resource["LogicalResourceId"]: resource["PhysicalResourceId"] for resource in resources}
+        self.functions = {
+            name.removesuffix("Function"): self.clients["lambda"].get_function_configuration(FunctionName=physical)
+            for name, physical in self.ids.items()
+            if name.endswith("Function")
+        }
+        tables = self.session.resource("dynamodb", endpoint_url=url)
+        self.specs, self.state = (
+            tables.Table(self.outputs["SpecsTableName"]),
+            tables.Table(self.outputs["StateTableName"]),
+        )
+        self.rules = [rule for rule in self.clients["events"].list_rules()["Rules"] if rule.get("EventPattern")]
+
+    def status(self, cluster, section):
+        return self.state.get_item(Key={"cluster_name": cluster, "item": "status"}).get("Item", {}).get(section) or {}
+
+    def items(self, cluster, prefix):
+        return self.state.query(
+            KeyConditionExpression=Key("cluster_name").eq(cluster) & Key("item").begins_with(prefix)
+        )["Items"]
+
+    def invoke(self, function, payload):
+        reply = self.clients["lambda"].invoke(
+            FunctionName=self.functions[function]["FunctionName"], Payload=json.dumps(payload)
+        )
+        result = reply["Payload"].read()
+        assert "FunctionError" not in reply, result
+        return json.loads(result or "null")
+
+    def targets(self, event):
+        """The functions whose rules match."""
+        events = self.clients["events"]
+        whole = json.dumps({"id": "1", "account": ACCOUNT, "region": REGION, "resources": [], **event})
+        matching = [
+            rule
+            for rule in self.rules
+            if events.test_event_pattern(EventPattern=rule["EventPattern"], Event=whole)["Result"]
+        ]
+        arns = [
+            target["Arn"] for rule in matching for target in events.list_targets_by_rule(Rule=rule["Name"])["Targets"]
+        ]
+        return [name for name, function in self.functions.items() if function["FunctionArn"] in arns]
+
+    def publish(self, event):
+        """As EventBridge would. No account may put events from an `aws.` source itself."""
+        for function in self.targets(event):
+            self.invoke(function, event)
+
+    def logs(self):
+        pages = (
+            self.clients["logs"].get_paginator("filter_log_events").paginate(logGroupName=self.outputs["LogGroupName"])
+        )
+        return [event["message"] for page in pages for event in page["events"]]
+
+    def policies(self, function):
+        iam, role = self.clients["iam"], self.functions[function]["Role"].split("/")[-1]
+        names = iam.list_role_policies(RoleName=role)["PolicyNames"]
+        return [iam.get_role_policy(RoleName=role, PolicyName=name)["PolicyDocument"] for name in names]
+
+    def take_dead_letters(self):
+        sqs, queue = self.clients["sqs"], self.outputs["DeadLetterQueueUrl"]
+        letters = []
+        while messages := sqs.receive_message(QueueUrl=queue, MaxNumberOfMessages=10).get("Messages"):
+            for message in messages:
+                sqs.delete_message(QueueUrl=queue, ReceiptHandle=message["ReceiptHandle"])
+                letters.append(json.loads(message["Body"]))
+        return letters
+
+
+def is_up(url):
+    with contextlib.suppress(OSError):
+        return requests.get(f"{url}/_ministack/health", timeout=5).ok
+    return False
+
+
+@contextlib.contextmanager
+def deployment(folder, face_url):
+    port = free_port()
+    url = f"http://{LOOPBACK}:{port}"
+    # Nothing of the user's own AWS setup gets through. The functions inherit this too.
+    environment = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(folder),
+        "TMPDIR": str(folder),
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_DEFAULT_REGION": REGION,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": url,
+        **{f"AWS_ENDPOINT_URL_{service}": face_url for service in ("EKS", "EC2", "AUTO_SCALING")},
+        "SAM_CLI_TELEMETRY": "0",
+        "DOCKER_HOST": f"unix://{folder}/no-docker.sock",
+        "BIND_HOST": LOOPBACK,
+        "GATEWAY_PORT": str(port),
+        "IOT_MTLS_ENABLED": "0",
+        "SFTP_ENABLED": "0",
+        # Each function gets its own role's credentials, and ministack enforces the role's policy.
+        "AUTH": "true",
+    }
+    with process(folder / "ministack.log", TOOLS / "test/bin/ministack", env=environment):
+        wait_for("ministack", lambda: is_up(url))
+        deployed = subprocess.run(
+            [TOOLS / "build/bin/sam", "deploy"], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300
+        )
+        assert deployed.returncode == 0, deployed.stdout + deployed.stderr
+        yield Deployment(url)

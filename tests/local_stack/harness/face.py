@@ -1,0 +1,287 @@
+"""The fleet model's HTTP face: the EKS, Auto Scaling and EC2 calls that Spotfall makes."""
+
+import re
+import traceback
+from collections import namedtuple
+
+from botocore import xform_name
+
+from . import wire
+from .fleet import Refused
+
+Call = namedtuple("Call", "access_key action parameters")
+STATES = {"Pending": "Pending", "InService": "InService", "Leaving": "Terminating:Wait"}
+
+
+def tag_list(tags):
+    return [{"Key": key, "Value": value} for key, value in tags.items()]
+
+
+def tag_map(tags):
+    return {tag["Key"]: tag["Value"] for tag in tags}
+
+
+def filtered_by(name, request):
+    [only] = request["Filters"]
+    assert only["Name"] == name
+    return only["Values"]
+
+
+class Face:
+    def __init__(self, fleet, entries):
+        self.cluster = Eks(fleet, entries)
+        self.services = {"autoscaling": AutoScaling(fleet), "ec2": Ec2(fleet), "eks": self.cluster}
+        self.calls = []
+        self.faults = []  # Requests that are invalid, or that this face does not know.
+
+    def __call__(self, method, path, headers, body):
+        access_key, service = re.search(r"Credential=(\w+)/\d+/[\w-]+/(\w+)/", headers["Authorization"]).groups()
+        try:
+            operation, parameters = wire.read_request(service, method, path, body)
+            self.calls.append(Call(access_key, f"{service}:{operation.name}", parameters))
+            result = getattr(self.services[service], xform_name(operation.name))(parameters)
+            return wire.write_reply(service, operation, result)
+        except Refused as refusal:
+            return wire.write_error(service, refusal.kind, str(refusal))
+        except Exception as error:
+            self.faults.append(traceback.format_exc())
+            return wire.write_error(service, "Invalid", repr(error))
+
+
+class AutoScaling:
+    def __init__(self, fleet):
+        self.fleet = fleet
+
+    def describe_auto_scaling_groups(self, request):
+        def instance(found):
+            return {
+                "InstanceId": found["id"],
+                "AvailabilityZone": "unstated",
+                "LifecycleState": STATES[found["state"]],
+                "HealthStatus": "Healthy",
+                "ProtectedFromScaleIn": found["protected"],
+            }
+
+        def group(found):
+            return {
+                "AutoScalingGroupName": found["name"],
+                "MinSize": 0,
+                "MaxSize": 450,
+                "DesiredCapacity": found["desired"],
+                "DefaultCooldown": 300,
+                "AvailabilityZones": [],
+                "HealthCheckType": "EC2",
+                "CreatedTime": "2026-01-01T00:00:00Z",
+                "Instances": list(map(instance, found["instances"])),
+                "SuspendedProcesses": [{"ProcessName": "Launch"}] * found["launches_suspended"],
+                "Tags": tag_list(found["tags"]),
+            }
+
+        return {
+            "AutoScalingGroups": list(map(group, self.fleet("scaling_groups", names=request["AutoScalingGroupNames"])))
+        }
+
+    def describe_scaling_activities(self, request):
+        name = request["AutoScalingGroupName"]
+        common = {"ActivityId": "1", "AutoScalingGroupName": name, "Cause": "desired capacity", "StatusCode": "Failed"}
+        return {
+            "Activities": [
+                {
+                    **common,
+                    "Description": "Launching a new EC2 instance.",
+                    "StartTime": failure["at"],
+                    "StatusMessage": failure["message"],
+                }
+                for failure in self.fleet("failures", group=name)
+            ]
+        }
+
+    def change(self, request, call, **fields):
+        self.fleet("change", group=request["AutoScalingGroupName"], change={"call": call, **fields})
+
+    def set_desired_capacity(self, request):
+        self.change(request, "set_desired", desired=request["DesiredCapacity"])
+
+    def detach_instances(self, request):
+        assert request["ShouldDecrementDesiredCapacity"]
+        self.change(request, "detach", instances=request["InstanceIds"])
+
+    def set_instance_protection(self, request):
+        self.change(request, "protect", instances=request["InstanceIds"], protected=request["ProtectedFromScaleIn"])
+
+    def suspend_processes(self, request):
+        assert request["ScalingProcesses"] == ["Launch"]
+        self.change(request, "suspend_launches")
+
+    def resume_processes(self, request):
+        assert request["ScalingProcesses"] == ["Launch"]
+        self.change(request, "resume_launches")
+
+    def terminate_instance_in_auto_scaling_group(self, request):
+        instance = request["InstanceId"]
+        for group in self.fleet.scaling_groups():
+            if any(member["id"] == instance for member in group["instances"]):
+                decrement = request["ShouldDecrementDesiredCapacity"]
+                return self.change(
+                    {"AutoScalingGroupName": group["name"]}, "terminate", instance=instance, decrement=decrement
+                )
+        raise Refused("Invalid", f"no group has {instance}")
+
+    def create_or_update_tags(self, request):
+        self.fleet("retag", group=request["Tags"][0]["ResourceId"], add=tag_map(request["Tags"]), remove=[])
+
+    def delete_tags(self, request):
+        self.fleet(
+            "retag", group=request["Tags"][0]["ResourceId"], add={}, remove=[tag["Key"] for tag in request["Tags"]]
+        )
+
+
+class Ec2:
+    def __init__(self, fleet):
+        self.fleet = fleet
+
+    def describe_instances(self, request):
+        instances = [
+            {
+                "InstanceId": found["id"],
+                "State": {"Name": "running" if found["alive"] else "terminated"},
+                "Tags": tag_list(found["tags"]),
+            }
+            for found in self.fleet("instances", ids=filtered_by("instance-id", request))
+        ]
+        return {"Reservations": [{"Instances": [instance]} for instance in instances]}
+
+    def terminate_instances(self, request):
+        for instance in request["InstanceIds"]:
+            self.fleet("terminate", id=instance)
+
+    def describe_subnets(self, request):
+        subnets = self.fleet("subnets", ids=filtered_by("subnet-id", request))
+        return {
+            "Subnets": [
+                {"SubnetId": found["id"], "AvailabilityZone": found["zone"], "VpcId": found["vpc_id"]}
+                for found in subnets
+            ]
+        }
+
+    def describe_instance_type_offerings(self, request):
+        offerings = self.fleet("offerings", instance_types=filtered_by("instance-type", request))
+        return {"InstanceTypeOfferings": [{"Location": zone, "InstanceType": name} for zone, name in offerings]}
+
+    def describe_launch_templates(self, request):
+        found = [
+            template
+            for name, template in self.fleet("templates").items()
+            if name in filtered_by("launch-template-name", request)
+        ]
+        return {
+            "LaunchTemplates": [{"LaunchTemplateName": each["name"], "Tags": tag_list(each["tags"])} for each in found]
+        }
+
+    def create_launch_template(self, request):
+        data = request["LaunchTemplateData"]
+        [tags] = [each["Tags"] for each in data["TagSpecifications"] if each["ResourceType"] == "instance"]
+        disk_gib = data["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"]
+        self.fleet(
+            "create_template",
+            template={"name": request["LaunchTemplateName"], "disk_gib": disk_gib, "tags": tag_map(tags)},
+        )
+
+    def delete_launch_template(self, request):
+        self.fleet("delete_template", name=request["LaunchTemplateName"])
+
+
+class Eks:
+    def __init__(self, fleet, entries):
+        self.fleet, self.entries = fleet, entries
+        # A cluster that its owner has not prepared for adoption.
+        self.tags, self.authentication_mode, self.endpoint = {}, "CONFIG_MAP", None
+
+    def describe_cluster(self, request):
+        cluster = self.fleet("cluster")
+        if not cluster["arn"].endswith("/" + request["name"]):
+            raise Refused("NotFound", "no such cluster")
+        return {
+            "cluster": {
+                "arn": cluster["arn"],
+                "status": cluster["status"],
+                "endpoint": self.endpoint["url"],
+                "certificateAuthority": {"data": self.endpoint["certificate_authority"]},
+                "accessConfig": {"authenticationMode": self.authentication_mode},
+                "resourcesVpcConfig": {
+                    "vpcId": cluster["vpc_id"],
+                    "subnetIds": cluster["subnets"],
+                    "endpointPublicAccess": True,
+                },
+                **({"tags": self.tags} if self.tags else {}),
+            }
+        }
+
+    def entry(self, request):
+        if request["principalArn"] not in self.entries:
+            raise Refused("NotFound", "no such access entry")
+        return self.entries[request["principalArn"]]
+
+    def describe_access_entry(self, request):
+        return {"accessEntry": {"kubernetesGroups": self.entry(request)["groups"]}}
+
+    def create_access_entry(self, request):
+        self.entries[request["principalArn"]] = {"groups": request.get("kubernetesGroups", []), "policies": []}
+
+    def update_access_entry(self, request):
+        self.entry(request)["groups"] = request["kubernetesGroups"]
+
+    def list_associated_access_policies(self, request):
+        return {"associatedAccessPolicies": [{"policyArn": policy} for policy in self.entry(request)["policies"]]}
+
+    def associate_access_policy(self, request):
+        self.entry(request)["policies"].append(request["policyArn"])
+
+    def list_nodegroups(self, _request):
+        return {"nodegroups": list(self.fleet("node_groups"))}
+
+    def node_group(self, request):
+        if not (group := self.fleet("node_groups").get(request["nodegroupName"])):
+            raise Refused("NotFound", "no such node group")
+        return group
+
+    def describe_nodegroup(self, request):
+        group = self.node_group(request)
+        return {
+            "nodegroup": {
+                **{key: group[key] for key in ("status", "subnets", "labels", "taints", "tags")},
+                "capacityType": group["capacity_type"],
+                "instanceTypes": group["instance_types"],
+                "resources": {"autoScalingGroups": [{"name": group["scaling_group"]}]},
+            }
+        }
+
+    def create_nodegroup(self, request):
+        group = {
+            **{key: request[key] for key in ("subnets", "labels", "tags")},
+            "name": request["nodegroupName"],
+            "capacity_type": request["capacityType"],
+            "instance_types": request["instanceTypes"],
+            "taints": [{"value": "", **taint} for taint in request.get("taints", [])],
+            "ami_type": request["amiType"],
+            "max_size": request["scalingConfig"]["maxSize"],
+            "node_role": request["nodeRole"],
+            "launch_template": request["launchTemplate"]["name"],
+        }
+        self.fleet("create_node_group", group=group)
+
+    def update_nodegroup_config(self, request):
+        group, labels, taints = self.node_group(request), request.get("labels", {}), request.get("taints", {})
+        kept = {key: value for key, value in group["labels"].items() if key not in labels.get("removeLabels", [])}
+        added = [{"value": "", **taint} for taint in taints.get("addOrUpdateTaints", [])]
+        replaced = [(taint["key"], taint["effect"]) for taint in added + taints.get("removeTaints", [])]
+        remaining = [taint for taint in group["taints"] if (taint["key"], taint["effect"]) not in replaced]
+        self.fleet(
+            "relabel",
+            name=group["name"],
+            labels={**kept, **labels.get("addOrUpdateLabels", {})},
+            taints=remaining + added,
+        )
+
+    def delete_nodegroup(self, request):
+        self.fleet("delete_node_group", name=request["nodegroupName"])

@@ -1,0 +1,52 @@
+"""The simulator's fleet model, as a child process."""
+
+import contextlib
+import json
+import subprocess
+import threading
+
+from .support import ROOT
+
+BEHAVIOUR = {
+    "boot": "4s",
+    "driver_start": "2s",
+    "notice": "20s",
+    "refusal_delay": "1s",
+    "launch_retry": "5s",
+    "node_group_change": "2s",
+}
+
+
+class Refused(Exception):
+    def __init__(self, kind, message):
+        super().__init__(message)
+        self.kind = kind
+
+
+class Fleet:
+    def __init__(self, child):
+        self.child = child
+        self.lock = threading.Lock()
+
+    def __call__(self, request, **arguments):
+        with self.lock:
+            print(json.dumps({"request": request, **arguments}), file=self.child.stdin, flush=True)
+            outcome = json.loads(self.child.stdout.readline())
+        if "Err" in outcome:
+            raise Refused(outcome["Err"]["kind"], outcome["Err"]["message"])
+        return outcome["Ok"]
+
+    def misbehave(self, **quirks):
+        self("behave", behaviour={**BEHAVIOUR, **quirks})
+
+    def scaling_groups(self):
+        return self("scaling_groups", names=[group["scaling_group"] for group in self("node_groups").values()])
+
+
+@contextlib.contextmanager
+def fleet(cluster_name, spot):
+    command = [ROOT / "target/debug/spotfall-fleet"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+        setup = {"cluster_name": cluster_name, "spot": spot, "behaviour": BEHAVIOUR}
+        print(json.dumps(setup), file=child.stdin, flush=True)
+        yield Fleet(child)

@@ -1,0 +1,86 @@
+"""Stands in for the kubelet of every instance in the fleet, and for the cloud's node controller."""
+
+from datetime import UTC, datetime, timedelta
+
+EFFECTS = {"NO_SCHEDULE": "NoSchedule", "PREFER_NO_SCHEDULE": "PreferNoSchedule", "NO_EXECUTE": "NoExecute"}
+LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
+RENEWAL = timedelta(seconds=10)
+
+
+def node_name(instance):
+    return f"node-{instance['id']}"
+
+
+def is_unschedulable(pod):
+    return any(condition.get("reason") == "Unschedulable" for condition in pod["status"].get("conditions", []))
+
+
+class Kubelets:
+    def __init__(self, kubernetes):
+        self.kubernetes = kubernetes
+        self.renewed_at = {}
+
+    def sync(self, instances, pods):
+        now = datetime.now(UTC)
+        joined = {node_name(each): each for each in instances if datetime.fromisoformat(each["joins_at"]) <= now}
+        nodes = {node["metadata"]["name"]: node for node in self.kubernetes.items("/api/v1/nodes")}
+        for name in nodes.keys() - joined.keys():
+            self.kubernetes.request("DELETE", f"/api/v1/nodes/{name}")
+        for name, instance in joined.items():
+            if name not in nodes:
+                self.register(name, instance)
+                continue
+            self.renew(name, now)
+            booted = datetime.fromisoformat(instance["ready_at"]) <= now
+            # GPUs show only where the DaemonSet controller and the scheduler really put a device plugin.
+            has_plugin = any(
+                pod["spec"].get("nodeName") == name and "device-plugin" in pod["metadata"]["name"] for pod in pods
+            )
+            if booted and has_plugin and "nvidia.com/gpu" not in nodes[name]["status"]["allocatable"]:
+                gpus = {"nvidia.com/gpu": str(instance["gpus"])}
+                self.kubernetes.request(
+                    "PATCH", f"/api/v1/nodes/{name}/status", {"status": {"capacity": gpus, "allocatable": gpus}}
+                )
+        for pod in pods:
+            self.run(pod, joined)
+
+    def register(self, name, instance):
+        room = instance["allocatable"]
+        resources = {
+            "cpu": f"{room['cpu_millis']}m",
+            "memory": str(room["memory_bytes"]),
+            "ephemeral-storage": str(room["storage_bytes"]),
+            "pods": str(room["pods"]),
+        }
+        node = {
+            "metadata": {"name": name, "labels": {**instance["labels"], "kubernetes.io/hostname": name}},
+            "spec": {
+                "providerID": f"aws:///{instance['zone']}/{instance['id']}",
+                "taints": [{**taint, "effect": EFFECTS[taint["effect"]]} for taint in instance["taints"]],
+            },
+            "status": {
+                "capacity": resources,
+                "allocatable": resources,
+                "conditions": [{"type": "Ready", "status": "True"}],
+            },
+        }
+        self.kubernetes.request("POST", "/api/v1/nodes", node)
+        self.kubernetes.request("POST", LEASES, {"metadata": {"name": name}, "spec": {"holderIdentity": name}})
+
+    def renew(self, name, now):
+        if name not in self.renewed_at or now - self.renewed_at[name] > RENEWAL:
+            self.renewed_at[name] = now
+            self.kubernetes.request(
+                "PATCH", f"{LEASES}/{name}", {"spec": {"renewTime": f"{now:%Y-%m-%dT%H:%M:%S.%fZ}"}}
+            )
+
+    def run(self, pod, joined):
+        node, metadata = pod["spec"].get("nodeName"), pod["metadata"]
+        path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
+        if node and (node not in joined or "deletionTimestamp" in metadata):
+            self.kubernetes.request("DELETE", path, {"gracePeriodSeconds": 0}, missing_ok=True)
+        elif node and pod["status"]["phase"] == "Pending":
+            conditions = [{"type": kind, "status": "True"} for kind in ("PodScheduled", "Ready")]
+            self.kubernetes.request(
+                "PATCH", f"{path}/status", {"status": {"phase": "Running", "conditions": conditions}}, missing_ok=True
+            )

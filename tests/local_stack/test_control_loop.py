@@ -1,0 +1,264 @@
+"""One cluster's life on the local stack. Each test starts where the one before it ended."""
+
+import json
+
+import pytest
+from harness.stack import CLUSTER, ZONES
+from harness.support import ACCOUNT, example, wait_for
+
+DEPLOYMENTS = "/apis/apps/v1/namespaces/default/deployments"
+CAP = 3
+
+
+def spec(group=(), **changes):
+    document = {**example("spec.yaml"), "gpu_policy_max_total": CAP, **changes}
+    document["gpu_worker_groups"]["inference"].update(return_after="10s", scale_down_after="10s", **dict(group))
+    return document
+
+
+def wake(stack, queue):
+    sqs = stack.spotfall.clients["sqs"]
+    sqs.send_message(QueueUrl=stack.spotfall.ids[queue], MessageBody=json.dumps({"cluster_name": CLUSTER}))
+
+
+def provisioning_reaches(stack, phase, reason=None):
+    def reached():
+        status = stack.status("provisioning")
+        return (status.get("phase"), status.get("reason")) == (phase, reason) and status
+
+    return wait_for(f"{phase} {reason}", reached, 120)
+
+
+def waits(stack, kind):
+    return [wait for wait in stack.status("capacity").get("waits", []) if wait["reason"]["kind"] == kind]
+
+
+def calls(stack, action):
+    return [call.parameters for call in stack.face.calls if call.action == action]
+
+
+def our_instances(stack):
+    return [instance for instance in stack.fleet("running") if instance["tags"]]
+
+
+def test_a_bad_spec_is_refused_with_the_field_and_the_cause(stack):
+    stack.spotfall.specs.put_item(Item=spec({"max_sise": 4}))
+    status = wait_for("verdict", lambda: stack.status("spec"))
+    assert status["state"] == "refused"
+    assert status["errors"] == [
+        {"path": "gpu_worker_groups.inference.max_sise", "message": "unknown key; did you mean max_size?"}
+    ]
+    assert stack.face.calls == []
+
+
+def test_adoption_waits_for_the_owners_tag_and_for_access_entries(stack):
+    stack.spotfall.specs.put_item(Item=spec())
+    assert "aws eks tag-resource" in provisioning_reaches(stack, "blocked", "not_tagged")["message"]
+    stack.face.cluster.tags.update([stack.spotfall.outputs["AdoptionTag"].split("=")])
+    wake(stack, "ProvisionQueue")
+    assert "API_AND_CONFIG_MAP" in provisioning_reaches(stack, "blocked", "no_access_entries")["message"]
+    assert {call.action for call in stack.face.calls} == {"eks:DescribeCluster"}
+
+
+def test_pools_are_built_empty_and_hardened(stack):
+    stack.face.cluster.authentication_mode = "API"
+    wake(stack, "ProvisionQueue")
+    assert list(provisioning_reaches(stack, "ready")["pools"].values()) == ["usable"] * 2 * len(ZONES)
+
+    for request in calls(stack, "eks:CreateNodegroup"):
+        assert request["scalingConfig"]["desiredSize"] == 0
+        assert request["amiType"] == "AL2023_x86_64_NVIDIA"
+        assert stack.spotfall.clients["iam"].get_role(RoleName=request["nodeRole"].split("/")[-1])
+    templates = [request["LaunchTemplateData"] for request in calls(stack, "ec2:CreateLaunchTemplate")]
+    assert len(templates) == len(calls(stack, "eks:CreateNodegroup")) == 2 * len(ZONES)
+    for data in templates:
+        assert data["MetadataOptions"] == {
+            "HttpEndpoint": "enabled",
+            "HttpTokens": "required",
+            "HttpPutResponseHopLimit": 1,
+        }
+        assert data["BlockDeviceMappings"][0]["Ebs"]["Encrypted"]
+    assert not any("cluster-autoscaler" in key for group in stack.fleet.scaling_groups() for key in group["tags"])
+    assert stack.fleet("running") == []
+
+
+@pytest.mark.parametrize(
+    ("verb", "resource", "allowed"),
+    [
+        ("list", "pods", True),
+        ("patch", "nodes", True),
+        ("delete", "nodes", False),
+        ("delete", "pods", False),
+        ("list", "secrets", False),
+    ],
+)
+def test_reconcile_gets_narrow_rbac(stack, verb, resource, allowed):
+    entry = stack.authenticator.entries[stack.spotfall.functions["Reconcile"]["Role"]]
+    assert entry["policies"] == []
+    review = {
+        "spec": {
+            "user": "reconcile",
+            "groups": entry["groups"],
+            "resourceAttributes": {"verb": verb, "resource": resource},
+        }
+    }
+    assert (
+        stack.kubernetes.request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)["status"][
+            "allowed"
+        ]
+        == allowed
+    )
+
+
+def test_a_gpu_deployment_runs_on_spot(stack):
+    stack.kubernetes.request("POST", DEPLOYMENTS, example("workload.yaml"))
+    wait_for("pods on Spot", lambda: stack.running_on("inference") == ["SPOT"] * 2, 120)
+    assert len(our_instances(stack)) == 2
+    assert stack.authenticator.admitted == {
+        stack.spotfall.functions[name]["Role"] for name in ("Provision", "Reconcile")
+    }
+
+
+def test_a_notice_with_spot_empty_moves_it_to_on_demand(stack):
+    doomed = {f"node-{instance['id']}" for instance in our_instances(stack)}
+    stack.set_spot(0)
+
+    def cordoned():
+        return {
+            node["metadata"]["name"]
+            for node in stack.kubernetes.items("/api/v1/nodes")
+            if node["spec"].get("unschedulable")
+        }
+
+    wait_for("cordons", lambda: cordoned() == doomed, 15)
+    wait_for("pods On-Demand", lambda: stack.running_on("inference") == ["ON_DEMAND"] * 2, 120)
+    wait_for(
+        "end of the Spot nodes", lambda: [each["capacity_type"] for each in our_instances(stack)] == ["ON_DEMAND"] * 2
+    )
+
+
+def test_pods_above_the_cap_wait_and_say_why(stack):
+    stack.kubernetes.request("PATCH", f"{DEPLOYMENTS}/inference", {"spec": {"replicas": CAP + 2}})
+    wait_for("pods up to the cap", lambda: stack.running_on("inference") == ["ON_DEMAND"] * CAP, 180)
+    [wait] = wait_for("reason", lambda: waits(stack, "at_limit"))
+    assert wait["subject"]["count"] == 2
+    assert wait["reason"]["limit"] == {"kind": "total_cap", "cap": CAP, "charged": CAP}
+    assert stack.peak_gpus == CAP
+
+
+def test_it_moves_back_when_spot_returns_and_a_budget_allows(stack):
+    budgets = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+    budget = {
+        "metadata": {"name": "none"},
+        "spec": {"maxUnavailable": 0, "selector": {"matchLabels": {"app": "inference"}}},
+    }
+
+    def blocked_by(kind):
+        return any(wait["reason"]["blocker"]["kind"] == kind for wait in waits(stack, "cannot_move"))
+
+    stack.set_spot(100)
+    wait_for("word that the cap leaves no room for a replacement", lambda: blocked_by("no_room"), 120)
+    stack.kubernetes.request("POST", budgets, budget)
+    stack.spotfall.specs.update_item(
+        Key={"cluster_name": CLUSTER},
+        UpdateExpression="SET gpu_policy_surge = :one",
+        ExpressionAttributeValues={":one": 1},
+    )
+    wait_for("word that the budget is in the way", lambda: blocked_by("budget"), 120)
+    assert stack.running_on("inference") == ["ON_DEMAND"] * CAP
+
+    stack.kubernetes.request("DELETE", f"{budgets}/none")
+    wake(stack, "ReconcileQueue")
+    wait_for("pods back on Spot", lambda: stack.running_on("inference") == ["SPOT"] * CAP, 300)
+    wait_for("end of the stand-ins", lambda: [each["capacity_type"] for each in our_instances(stack)] == ["SPOT"] * CAP)
+    assert stack.peak_gpus == CAP + 1
+
+
+def test_deleting_it_leaves_no_nodes(stack):
+    stack.kubernetes.request("DELETE", f"{DEPLOYMENTS}/inference")
+    # No alarm fires for this, so it is the schedule that finds it.
+    wait_for("empty cluster", lambda: not stack.fleet("running") and not stack.kubernetes.items("/api/v1/nodes"), 180)
+    assert {group["desired"] for group in stack.fleet.scaling_groups()} == {0}
+    decisions = {
+        decision["kind"] for entry in stack.spotfall.items(CLUSTER, "history#") for decision in entry["decisions"]
+    }
+    assert decisions >= {"launch", "evacuate", "withdraw", "limit_reached", "drain", "terminate"}
+
+
+def test_a_changed_spec_relabels_pools_and_adds_a_cpu_group(stack):
+    changes = {"labels": {"team": "vision"}, "taints": [{"key": "team", "effect": "NoSchedule"}]}
+    stack.spotfall.specs.put_item(
+        Item=spec(changes, cpu_node_instance_types={"m5.xlarge"}, cpu_node_min_size=0, cpu_node_desired_size=0)
+    )
+    wait_for(
+        "CPU pools", lambda: list(stack.status("provisioning")["pools"].values()) == ["usable"] * 3 * len(ZONES), 120
+    )
+    provisioning_reaches(stack, "ready")
+    for group in stack.fleet("node_groups").values():
+        if group["tags"]["spotfall:group"] == "inference":
+            assert group["labels"]["team"] == "vision"
+            assert group["taints"] == [{"key": "team", "value": "", "effect": "NO_SCHEDULE"}]
+
+    container = {"name": "web", "image": "web", "resources": {"requests": {"cpu": "1"}}}
+    template = {"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [container]}}
+    web = {
+        "metadata": {"name": "web"},
+        "spec": {"replicas": 5, "selector": {"matchLabels": {"app": "web"}}, "template": template},
+    }
+    stack.kubernetes.request("POST", DEPLOYMENTS, web)
+    wait_for("CPU pods", lambda: len(stack.running_on("web")) == 5, 120)
+    assert [each["instance_type"] for each in our_instances(stack)] == ["m5.xlarge"] * 2
+
+
+def test_someone_elses_instance_is_never_touched(stack):
+    stack.fleet("create_template", template={"name": "theirs", "disk_gib": 20, "tags": {}})
+    theirs = {
+        "name": "spotfall-lookalike",
+        "capacity_type": "SPOT",
+        "instance_types": ["g5.xlarge"],
+        "subnets": ["subnet-00000001"],
+    }
+    rest = {
+        "labels": {},
+        "taints": [],
+        "tags": {},
+        "ami_type": "",
+        "max_size": 1,
+        "node_role": f"arn:aws:iam::{ACCOUNT}:role/x",
+    }
+    stack.fleet("create_node_group", group={**theirs, **rest, "launch_template": "theirs"})
+    scaling_group = stack.fleet("node_groups")[theirs["name"]]["scaling_group"]
+    stack.fleet("change", group=scaling_group, change={"call": "set_desired", "desired": 1})
+    [instance] = [each["id"] for each in stack.fleet("running") if not each["tags"]]
+    node = f"/api/v1/nodes/node-{instance}"
+    wait_for("their node", lambda: "spec" in stack.kubernetes.request("GET", node, missing_ok=True))
+
+    stack.set_spot(0)
+    wait_for(
+        "look-up of its owner",
+        lambda: any(instance in json.dumps(call) for call in calls(stack, "ec2:DescribeInstances")),
+    )
+    for function in ("Provision", "Reconcile"):
+        record = {"eventSource": "aws:sqs", "messageId": "1", "body": json.dumps({"cluster_name": CLUSTER})}
+        assert stack.spotfall.invoke(function, {"Records": [record]}) == {"batchItemFailures": []}
+    assert not stack.kubernetes.request("GET", node)["spec"].get("unschedulable")
+    assert stack.spotfall.items(CLUSTER, f"notice#{instance}") == []
+    writes = json.dumps([call.parameters for call in stack.face.calls if ":Describe" not in call.action])
+    assert instance not in writes
+    assert theirs["name"] not in writes
+
+
+def test_every_call_to_the_fleet_is_an_action_of_the_callers_role(stack):
+    """ministack enforces the roles on its own services. This covers the three that the fleet model serves."""
+    roles = {function["Role"]: name for name, function in stack.spotfall.functions.items()}
+
+    def is_granted(function, action):
+        granted = [
+            statement["Action"] for policy in stack.spotfall.policies(function) for statement in policy["Statement"]
+        ]
+        return any(action in ([each] if isinstance(each, str) else each) for each in granted)
+
+    made = {(roles[stack.authenticator.sessions[call.access_key][0]], call.action) for call in stack.face.calls}
+    assert len(made) > 20
+    assert [call for call in made if not is_granted(*call)] == []
+    assert stack.spotfall.take_dead_letters() == []

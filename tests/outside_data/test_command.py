@@ -1,0 +1,110 @@
+"""The release build of the command, on data that others published."""
+
+import csv
+import json
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+COMMAND = Path(__file__).resolve().parents[2] / "target/release/spotfall"
+CAP = 32
+
+
+def spotfall(*arguments):
+    finished = subprocess.run([COMMAND, *arguments, "--json"], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return json.loads(finished.stdout)
+
+
+def files(folder, pattern):
+    found = sorted(folder.glob(pattern))
+    assert found, f"no {pattern} in {folder}"
+    return found
+
+
+def rows(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def weather(outside_data):
+    return "--spot", outside_data / "spot/aws3-us-east-1", "--spot-scale", "16", "--duration", "7d"
+
+
+def test_a_steady_service_is_served_for_less_than_on_demand(outside_data, tmp_path):
+    result = spotfall(
+        "simulate", *weather(outside_data), "--replicas", "4", "--spot-price-ratio", "0.3333", "--out", tmp_path
+    )
+    assert result["served"] >= 0.96
+    assert result["cost_ratio"] <= 0.85
+
+    # The same two figures, worked out again from the records alone.
+    week = 7 * 24 * 3600
+    served = sum(
+        int(pod["stopped_s"] or week) - int(pod["ready_s"]) for pod in rows(tmp_path / "pods.csv") if pod["ready_s"]
+    )
+    price = {"SPOT": 0.3333, "ON_DEMAND": 1}
+    cost = sum(
+        (int(node["ended_s"] or week) - int(node["launched_s"])) * price[node["capacity_type"]]
+        for node in rows(tmp_path / "nodes.csv")
+    )
+    assert (result["served"], result["cost_ratio"]) == pytest.approx((served / (4 * week), cost / (4 * week)))
+
+
+def test_real_demand_reaches_the_cap_and_never_passes_it(outside_data, tmp_path):
+    group = {"instance_types": ["g6.xlarge"], "max_size": 2 * CAP}
+    spec = tmp_path / "spec.json"
+    spec.write_text(
+        json.dumps(
+            {
+                "create_cluster": False,
+                "gpu_policy_max_per_group": CAP,
+                "gpu_policy_max_total": CAP,
+                "gpu_worker_groups": {"jobs": group},
+            }
+        )
+    )
+    for demand in files(outside_data, "demand/*.csv"):
+        assert (
+            spotfall("simulate", spec, *weather(outside_data), "--demand", demand, "--out", tmp_path)["peak_gpus"]
+            == CAP
+        ), demand
+
+        changes = Counter()
+        for node in rows(tmp_path / "nodes.csv"):
+            changes[int(node["launched_s"])] += 1
+            if end := node["noticed_s"] or node["ended_s"]:
+                changes[int(end)] -= 1
+        running = peak = 0
+        for time in sorted(changes):
+            running += changes[time]
+            peak = max(peak, running)
+        assert peak == CAP, demand
+
+
+def test_every_event_sample_is_understood_or_ignored(outside_data):
+    kinds = {
+        path.stem: [(event["kind"], event["subject"]) for event in spotfall("inspect-event", path)]
+        for path in files(outside_data, "events/*/*.json")
+    }
+    assert kinds.pop("spot-itn-event") == [("spot_interruption", "i-0b662ef9931388ba0")]
+    assert kinds.pop("rebalance-recommendation-event") == [("rebalance_recommendation", "i-0b662ef9931388ba0")]
+    assert kinds.pop("scheduled-change-event") == [("scheduled_maintenance", "i-12345678")]
+    assert kinds.pop("example-autoscaling-event-launch-unsuccessful") == [("launch_failure", "my-auto-scaling-group")]
+    assert kinds.pop("example-eventbridge-schedule") == [("sweep", None)]
+    for name, events in kinds.items():
+        if "alarm" in name:
+            expected = "alarm"
+        elif name in ("ec2-state-change-event", "example-eventbridge-event-obj"):
+            expected = "instance_state_change"
+        else:
+            # Records of other tables and queues are of a handled type, and name no cluster.
+            expected = "malformed" if "dynamodb" in name or "sqs" in name else "ignored"
+        assert {kind for kind, _ in events} == {expected}, name
+
+
+def test_the_terraform_modules_own_inputs_are_accepted(outside_data):
+    for path in files(outside_data, "module-inputs/*.json"):
+        assert spotfall("validate", path)["spec"]["gpu_worker_groups"], path
