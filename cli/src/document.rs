@@ -14,6 +14,9 @@ const MAX_TFVARS_DEPTH: i32 = 32;
 
 pub fn read(path: &Path) -> Result<Value, Refusal> {
     let text = read_text(path)?;
+    if text.trim().is_empty() {
+        return Err(Refusal::of(path, "is empty"));
+    }
     if text.len() > MAX_FILE_BYTES {
         return Err(Refusal::of(path, "is over 1 MiB, which no spec is"));
     }

@@ -141,7 +141,7 @@ fn a_repeated_key_is_never_passed_over() {
 fn refused_input_is_1_and_wrong_usage_is_2() {
     let deep = "[".repeat(100_000);
     let files = [
-        ("empty.yaml", ""),
+        ("empty.tfvars", ""),
         ("text.json", "hello"),
         ("deep.yaml", &deep),
         ("deep.json", &deep),
@@ -149,7 +149,7 @@ fn refused_input_is_1_and_wrong_usage_is_2() {
     ];
     for (arguments, code) in [
         ("validate missing.yaml", 1),
-        ("validate empty.yaml", 1),
+        ("validate empty.tfvars", 1),
         ("validate deep.yaml", 1),
         ("validate deep.json", 1),
         ("validate deep.tfvars", 1),
@@ -182,6 +182,7 @@ fn a_bad_demand_row_is_named() {
         ("9,5,1", "before"),
         ("0,5,0.5", "whole number"),
         ("0,,1", "end_s"),
+        ("0,5,1,Total", "totals"),
     ] {
         let run = simulate_demand(&format!("start_s,end_s,gpus\n{row}\n"));
         assert!(run.code == Some(1) && run.stderr.contains("line 2") && run.stderr.contains(cause), "{}", run.stderr);

@@ -10,6 +10,7 @@ use crate::input::{Refusal, read_text};
 /// For one service or job.
 pub const MAX_PODS: u32 = 10_000;
 const COLUMNS: [&str; 3] = ["start_s", "end_s", "gpus"];
+const TOTAL_LABELS: [&str; 5] = ["total", "totals", "grand total", "subtotal", "sum"];
 
 /// From `at` on, the workload wants this many one-GPU pods.
 pub struct Change {
@@ -42,6 +43,11 @@ fn parse(text: &str) -> Result<Vec<Change>, String> {
         let line = row.position().map_or(0, csv::Position::line);
         if row.iter().all(str::is_empty) {
             continue;
+        }
+        if let Some(label) =
+            row.iter().find(|cell| TOTAL_LABELS.contains(&cell.trim_end_matches(':').to_lowercase().as_str()))
+        {
+            return Err(format!("line {line} looks like a row of totals ({label:?}); remove it, or rename the job"));
         }
         if row.iter().skip(width).any(|cell| !cell.is_empty()) {
             return Err(format!("line {line} has more cells than the header; is there a comma inside a number?"));
