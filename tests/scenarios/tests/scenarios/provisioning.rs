@@ -6,7 +6,7 @@ use spotfall_sim::payloads;
 use crate::prelude::*;
 
 fn provisioning(story: &Story) -> ProvisioningStatus {
-    story.world().status().provisioning.unwrap()
+    story.world().status().provisioning.expect("the provisioner has run")
 }
 
 #[test]
