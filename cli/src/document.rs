@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
+use spotfall_core::spec::{self, Finding, Spec};
 
 use crate::input::{Refusal, read_text};
 
@@ -28,6 +29,12 @@ pub fn read(path: &Path) -> Result<Value, Refusal> {
         _ => from_yaml(&text),
     };
     parsed.map_err(|cause| Refusal::of(path, cause))
+}
+
+pub fn accept(document: &Value) -> Result<Spec, Refusal> {
+    let verdict = spec::parse(document);
+    let errors: Vec<_> = verdict.errors.iter().map(Finding::to_string).collect();
+    verdict.spec.ok_or_else(|| Refusal(format!("the spec is refused: {}", errors.join("; "))))
 }
 
 pub fn from_yaml(text: &str) -> Result<Value, String> {

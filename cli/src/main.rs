@@ -3,6 +3,7 @@
 mod document;
 mod input;
 mod inspect_event;
+mod render;
 mod simulate;
 mod validate;
 
@@ -28,6 +29,8 @@ enum Command {
     Validate(validate::Arguments),
     /// Show what the functions would make of an event
     InspectEvent(inspect_event::Arguments),
+    /// Print the CloudFormation template of a cluster's foundation
+    Render(render::Arguments),
     /// Run the controller against simulated Spot weather
     Simulate(Box<simulate::Arguments>),
 }
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
     let outcome = match &arguments.command {
         Command::Validate(arguments) => Ok(validate::run(arguments)),
         Command::InspectEvent(arguments) => inspect_event::run(arguments),
+        Command::Render(arguments) => render::run(arguments),
         Command::Simulate(arguments) => simulate::run(arguments),
     };
     let report = match outcome {

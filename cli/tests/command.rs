@@ -198,6 +198,17 @@ fn every_example_is_accepted_without_a_warning() {
 }
 
 #[test]
+fn render_gives_an_adopted_cluster_only_what_its_nodes_need() {
+    let resources = |spec| {
+        let template = spotfall("render spec.yaml", &[("spec.yaml", spec)]).0.json();
+        template["Resources"].as_object().unwrap().keys().cloned().collect::<Vec<_>>()
+    };
+    assert_eq!(resources("create_cluster: false"), ["NodeRole", "PendingPodsAlarm"]);
+    assert!(resources("cluster_name: a").contains(&"SecretsKey".to_owned()));
+    assert!(!resources("kms_key_arn: arn:aws:kms:us-east-1:111122223333:key/1").contains(&"SecretsKey".to_owned()));
+}
+
+#[test]
 fn every_sample_event_is_understood() {
     let mut kinds = Vec::new();
     for sample in entries("../events").iter().flat_map(entries) {

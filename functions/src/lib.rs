@@ -8,7 +8,9 @@ pub use lambda_runtime::Error;
 use lambda_runtime::{LambdaEvent, service_fn};
 use serde_json::Value;
 use spotfall_aws::{SdkConfig, SpecsTable, SqsQueues, StateTable};
+use spotfall_core::spec::Ceilings;
 use spotfall_core::time::Timestamp;
+use spotfall_core::units::GpuCount;
 use spotfall_engine::ports::{Clock, Queue};
 use spotfall_engine::{Context, Deployment};
 
@@ -17,6 +19,16 @@ pub const QUICK_CALLS: Duration = Duration::from_secs(5);
 
 pub fn setting(name: &str) -> Result<String, Error> {
     std::env::var(name).map_err(|error| format!("{name}: {error}").into())
+}
+
+fn list(name: &str) -> Vec<String> {
+    setting(name)
+        .unwrap_or_default()
+        .split(',')
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
+        .map(str::to_owned)
+        .collect()
 }
 
 struct SystemClock;
@@ -36,7 +48,17 @@ pub struct Function {
 impl Function {
     pub async fn start(call_timeout: Duration) -> Result<Function, Error> {
         lambda_runtime::tracing::init_default_subscriber();
-        let deployment = Deployment { name: setting("DEPLOYMENT")?, region: setting("AWS_REGION")? };
+        let deployment = Deployment {
+            name: setting("DEPLOYMENT")?,
+            region: setting("AWS_REGION")?,
+            ceilings: Ceilings {
+                gpus_per_cluster: Some(GpuCount(setting("MAX_GPUS_PER_CLUSTER")?.parse()?)),
+                blocked_instance_types: list("BLOCKED_INSTANCE_TYPES"),
+                creatable_clusters: Some(setting("CREATABLE_CLUSTERS").unwrap_or_default()),
+            },
+            subnets: list("SUBNET_IDS"),
+            security_groups: list("SECURITY_GROUP_IDS"),
+        };
         let aws = spotfall_aws::load_config(call_timeout).await;
         let urls = [
             (Queue::Reconcile, setting("RECONCILE_QUEUE")?),

@@ -36,7 +36,7 @@ pub fn read(path: &Path) -> Result<Vec<Change>, Refusal> {
 }
 
 fn parse(text: &str) -> Result<Vec<Change>, String> {
-    let (mut rows, columns, width) = find_header(text)?;
+    let Table { mut rows, columns, width } = find_header(text)?;
     let mut changes = Vec::new();
     for (index, row) in rows.records().enumerate() {
         let row = row.map_err(|error| error.to_string())?;
@@ -78,9 +78,16 @@ fn parse(text: &str) -> Result<Vec<Change>, String> {
     Ok(changes)
 }
 
-/// A reader placed after the header, the positions of `COLUMNS`, and the header's width.
+struct Table<'t> {
+    /// Placed after the header.
+    rows: csv::Reader<&'t [u8]>,
+    /// The positions of `COLUMNS`.
+    columns: Vec<usize>,
+    width: usize,
+}
+
 /// Spreadsheets choose the separator by locale, and people put titles above the header.
-fn find_header(text: &str) -> Result<(csv::Reader<&[u8]>, Vec<usize>, usize), String> {
+fn find_header(text: &str) -> Result<Table<'_>, String> {
     for separator in *b",;\t" {
         let mut rows = csv::ReaderBuilder::new()
             .delimiter(separator)
@@ -97,7 +104,7 @@ fn find_header(text: &str) -> Result<(csv::Reader<&[u8]>, Vec<usize>, usize), St
         let Some((columns, names)) = header else { continue };
         return match COLUMNS.iter().find(|wanted| names.iter().filter(|name| name == wanted).count() > 1) {
             Some(repeated) => Err(format!("has two columns named {repeated}")),
-            None => Ok((rows, columns, names.len())),
+            None => Ok(Table { rows, columns, width: names.len() }),
         };
     }
     Err(format!("has no header with the columns {}, separated by commas, semicolons or tabs", COLUMNS.join(", ")))

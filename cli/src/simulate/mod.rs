@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use serde_json::json;
 use spotfall_core::catalog;
-use spotfall_core::spec::{self, Lifecycle, Spec};
+use spotfall_core::spec::{Lifecycle, Spec};
 use spotfall_core::time::{minutes, parse_span};
 use spotfall_sim::cluster::Workload;
 use spotfall_sim::fleet::Behaviour;
 use spotfall_sim::weather::Weather;
-use spotfall_sim::{REGION, START, SetupError, Simulation};
+use spotfall_sim::{REGION, START, Simulation};
 
 use self::demand::Change;
 use crate::input::Refusal;
@@ -126,8 +126,7 @@ fn load_spec(arguments: &Arguments) -> Result<Spec, Refusal> {
         Some(path) => document::read(path)?,
         None => document::from_yaml(BUILT_IN_SPEC).map_err(Refusal)?,
     };
-    let verdict = spec::parse(&document);
-    let spec = verdict.spec.ok_or_else(|| Refusal(SetupError::Refused(verdict.errors).to_string()))?;
+    let spec = document::accept(&document)?;
     Ok(Spec {
         create_cluster: false,
         lifecycle: Lifecycle::Active,

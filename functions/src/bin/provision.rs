@@ -1,9 +1,9 @@
-//! Adopts clusters, and keeps their foundation, access and pools as the spec says.
+//! Creates, adopts, changes and destroys clusters.
 
 use std::time::Duration;
 
 use serde_json::json;
-use spotfall_aws::{AutoScalingClient, Ec2Client, EksClient, EksTokens, StacksClient};
+use spotfall_aws::{AutoScalingClient, Ec2Client, EksClient, EksTokens, PricesClient, StacksClient};
 use spotfall_engine::provision::{Provision, Settings};
 use spotfall_functions::{Error, Function, setting};
 use spotfall_kubernetes::ApiServers;
@@ -15,16 +15,19 @@ async fn main() -> Result<(), Error> {
     let settings = &Settings {
         provision_role: setting("PROVISION_ROLE")?,
         reconcile_role: setting("RECONCILE_ROLE")?,
+        permissions_boundary: setting("PERMISSIONS_BOUNDARY")?,
         device_plugin_image: setting("DEVICE_PLUGIN_IMAGE")?,
     };
     let (specs, table) = (&function.specs()?, &function.state()?);
     let (eks, ec2, auto_scaling) =
         (&EksClient::new(&function.aws), &Ec2Client::new(&function.aws), &AutoScalingClient::new(&function.aws));
     let stacks = &StacksClient::new(&function.aws, setting("FOUNDATION_ROLE")?);
+    let prices = &PricesClient::new(&function.aws);
     let kubernetes = &ApiServers(EksTokens::new(&function.aws));
     function
         .serve(async |context, batch| {
-            let provision = Provision { context, settings, specs, table, eks, ec2, auto_scaling, stacks, kubernetes };
+            let provision =
+                Provision { context, settings, specs, table, eks, ec2, prices, auto_scaling, stacks, kubernetes };
             Ok(json!(provision.handle(batch).await))
         })
         .await

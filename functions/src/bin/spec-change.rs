@@ -1,6 +1,7 @@
 //! Accepts or refuses specs as they are written.
 
 use serde_json::json;
+use spotfall_aws::Ec2Client;
 use spotfall_engine::handlers::SpecChange;
 use spotfall_functions::{Error, Function, QUICK_CALLS};
 
@@ -8,5 +9,8 @@ use spotfall_functions::{Error, Function, QUICK_CALLS};
 async fn main() -> Result<(), Error> {
     let function = Function::start(QUICK_CALLS).await?;
     let (specs, table) = (&function.specs()?, &function.state()?);
-    function.serve(async |context, batch| Ok(json!(SpecChange { context, specs, table }.handle(batch).await))).await
+    let ec2 = &Ec2Client::new(&function.aws);
+    function
+        .serve(async |context, batch| Ok(json!(SpecChange { context, specs, table, ec2 }.handle(batch).await)))
+        .await
 }

@@ -44,7 +44,8 @@ impl Stacks for StacksClient {
                 stack.stack_status_reason().map_or_else(|| status.to_owned(), |reason| format!("{status} ({reason})"));
             let state = match status {
                 "DELETE_COMPLETE" => return None,
-                "CREATE_COMPLETE" | "UPDATE_COMPLETE" | "UPDATE_ROLLBACK_COMPLETE" => StackState::Ready,
+                "CREATE_COMPLETE" | "UPDATE_COMPLETE" => StackState::Ready,
+                "UPDATE_ROLLBACK_COMPLETE" => StackState::RolledBack(cause),
                 "CREATE_FAILED" | "ROLLBACK_COMPLETE" | "ROLLBACK_FAILED" => StackState::CreateFailed(cause),
                 _ if status.ends_with("IN_PROGRESS") => StackState::Busy,
                 _ => StackState::Stuck(cause),

@@ -1,12 +1,13 @@
 use async_trait::async_trait;
 use aws_sdk_ec2::Client;
 use aws_sdk_ec2::types::{
-    Filter, InstanceStateName, LaunchTemplateBlockDeviceMappingRequest, LaunchTemplateEbsBlockDeviceRequest,
-    LaunchTemplateHttpTokensState, LaunchTemplateInstanceMetadataEndpointState,
+    ArchitectureType, Filter, InstanceStateName, InstanceTypeInfo, LaunchTemplateBlockDeviceMappingRequest,
+    LaunchTemplateEbsBlockDeviceRequest, LaunchTemplateHttpTokensState, LaunchTemplateInstanceMetadataEndpointState,
     LaunchTemplateInstanceMetadataOptionsRequest, LaunchTemplateTagSpecificationRequest, LocationType,
     RequestLaunchTemplateData, ResourceType, Tag, TagSpecification, VolumeType,
 };
-use spotfall_core::units::InstanceId;
+use spotfall_core::catalog::{Architecture, InstanceType};
+use spotfall_core::units::{GpuCount, InstanceId};
 use spotfall_engine::ports::{Ec2, LaunchTemplate, RunningInstance, Subnet};
 use spotfall_engine::{Outcome, Tags};
 
@@ -33,6 +34,39 @@ fn filters<T: ToString>(name: &str, values: &[T]) -> Vec<Filter> {
 
 fn tags_of(tags: &[Tag]) -> Tags {
     collect_tags(tags.iter().map(|tag| (tag.key(), tag.value())))
+}
+
+/// `None` for a type that Spotfall has no image or device plugin for. `scripts/refresh_catalog.py` has the same rules.
+fn instance_type(described: &InstanceTypeInfo) -> Option<InstanceType> {
+    let name = described.instance_type()?.as_str();
+    let gpus = described.gpu_info().map_or(&[][..], |info| info.gpus());
+    let other_accelerators = name.starts_with("trn")
+        || described.neuron_info().is_some()
+        || described.inference_accelerator_info().is_some()
+        || described.fpga_info().is_some()
+        || described.media_accelerator_info().is_some();
+    if other_accelerators || gpus.iter().any(|gpu| gpu.manufacturer() != Some("NVIDIA")) {
+        return None;
+    }
+    let architecture = described.processor_info()?.supported_architectures().iter().find_map(|found| match found {
+        ArchitectureType::X8664 => Some(Architecture::X86_64),
+        ArchitectureType::Arm64 => Some(Architecture::Arm64),
+        _ => None,
+    })?;
+    let (network, vcpus) = (described.network_info()?, described.v_cpu_info()?.default_v_cpus()?);
+    let addresses = network.network_cards().first()?.maximum_network_interfaces()?
+        * (network.ipv4_addresses_per_interface()? - 1)
+        + 2;
+    Some(InstanceType {
+        name: name.to_owned(),
+        architecture,
+        vcpus: u32::try_from(vcpus).ok().filter(|vcpus| *vcpus > 0)?,
+        memory_mib: described.memory_info()?.size_in_mib()?.try_into().ok()?,
+        max_pods: addresses.min(if vcpus < 30 { 110 } else { 250 }).try_into().ok()?,
+        // A fractional GPU is reported with a count of 0, yet shows as one device.
+        nvidia_gpus: gpus.iter().map(|gpu| GpuCount(gpu.count().unwrap_or(0).max(1).cast_unsigned())).sum(),
+        on_demand_usd: None,
+    })
 }
 
 #[async_trait(?Send)]
@@ -79,6 +113,16 @@ impl Ec2 for Ec2Client {
             found.extend(subnets.into_iter().filter_map(|subnet| {
                 Some(Subnet { id: subnet.subnet_id?, zone: subnet.availability_zone?, vpc_id: subnet.vpc_id? })
             }));
+        }
+        Ok(found)
+    }
+
+    async fn instance_types(&self, names: &[String]) -> Outcome<Vec<InstanceType>> {
+        let mut found = Vec::new();
+        for filter in filters("instance-type", names) {
+            let described =
+                self.0.describe_instance_types().filters(filter).into_paginator().items().send().try_collect().await;
+            found.extend(described.during("DescribeInstanceTypes", "")?.iter().filter_map(instance_type));
         }
         Ok(found)
     }
@@ -141,6 +185,7 @@ impl Ec2 for Ec2Client {
                     .ebs(root_volume.build())
                     .build(),
             )
+            .set_security_group_ids(Some(template.security_groups.clone()).filter(|groups| !groups.is_empty()))
             .metadata_options(metadata.build())
             .tag_specifications(tags_on(ResourceType::Instance))
             .tag_specifications(tags_on(ResourceType::Volume));

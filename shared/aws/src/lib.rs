@@ -8,6 +8,7 @@ mod dynamodb;
 mod ec2;
 mod eks;
 mod faults;
+mod prices;
 mod sqs;
 mod token;
 
@@ -21,6 +22,7 @@ pub use cloudformation::StacksClient;
 pub use dynamodb::{SpecsTable, StateTable};
 pub use ec2::Ec2Client;
 pub use eks::EksClient;
+pub use prices::PricesClient;
 pub use sqs::SqsQueues;
 pub use token::EksTokens;
 

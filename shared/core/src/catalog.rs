@@ -1,4 +1,4 @@
-//! Facts about instance types, from the table that `scripts/refresh_catalog.py` writes.
+//! Facts about instance types: from EC2 where there is an account, else from the table that `scripts/refresh_catalog.py` writes.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -17,7 +17,7 @@ pub enum Architecture {
     Arm64,
 }
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct InstanceType {
     pub name: String,
     pub architecture: Architecture,
@@ -25,8 +25,8 @@ pub struct InstanceType {
     pub memory_mib: u64,
     pub max_pods: u64,
     pub nvidia_gpus: GpuCount,
-    /// The hourly list price in us-east-1, where the table has one.
-    on_demand_usd: Option<f64>,
+    /// The hourly list price, where one is known. The table's are for us-east-1.
+    pub on_demand_usd: Option<f64>,
 }
 
 static CATALOG: LazyLock<BTreeMap<String, InstanceType>> = LazyLock::new(|| {
@@ -43,6 +43,16 @@ pub fn lookup(name: &str) -> Option<&'static InstanceType> {
 
 pub fn names() -> impl Iterator<Item = &'static str> {
     CATALOG.keys().map(String::as_str)
+}
+
+/// What EC2 has said, over the built-in table.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Catalog(pub BTreeMap<String, InstanceType>);
+
+impl Catalog {
+    pub fn get(&self, name: &str) -> Option<&InstanceType> {
+        self.0.get(name).or_else(|| lookup(name))
+    }
 }
 
 impl InstanceType {

@@ -1,53 +1,208 @@
 //! A cluster's static resources, as a CloudFormation template.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
+use crate::addons::{self, EBS_DRIVER};
 use crate::names::{fingerprint, slug};
+use crate::spec::Spec;
 
-pub const NODE_ROLE_OUTPUT: &str = "NodeRoleArn";
+pub const NODE_ROLE: &str = "NodeRoleArn";
+pub const CLUSTER_ROLE: &str = "ClusterRoleArn";
+pub const EBS_DRIVER_ROLE: &str = "EbsDriverRoleArn";
+pub const AUTOSCALER_ROLE: &str = "AutoscalerRoleArn";
+pub const SECRETS_KEY: &str = "SecretsKeyArn";
+pub const API_SECURITY_GROUP: &str = "ApiSecurityGroupId";
+pub const NODE_SECURITY_GROUP: &str = "NodeSecurityGroupId";
+pub const LOG_GROUP: &str = "LogGroupName";
+pub const OIDC_PROVIDER: &str = "OidcProviderArn";
 
 pub struct Foundation {
     pub stack_name: String,
     pub template: Value,
 }
 
-pub fn render(deployment: &str, region: &str, cluster: &str) -> Foundation {
-    // The deployment's IAM policies go by these prefixes. The id is there because IAM names span Regions.
-    let id = fingerprint(&[deployment, region, cluster]);
-    let managed_policy = |name: &str| json!({ "Fn::Sub": format!("arn:${{AWS::Partition}}:iam::aws:policy/{name}") });
-    let template = json!({
+/// What the template needs beside the spec. What is unknown becomes a parameter or is left out.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Surroundings<'a> {
+    pub deployment: &'a str,
+    pub region: &'a str,
+    pub permissions_boundary: Option<&'a str>,
+    pub vpc_id: Option<&'a str>,
+    /// Those of Spotfall's functions, if they are in the cluster's VPC.
+    pub function_security_groups: &'a [String],
+    /// Known once the cluster exists.
+    pub oidc_issuer: Option<&'a str>,
+}
+
+impl Surroundings<'_> {
+    /// The deployment's IAM policies go by the prefixes of these names. The id is there because IAM names span Regions.
+    fn name(&self, kind: &str, cluster: &str) -> String {
+        format!("{}-{kind}-{}", self.deployment, fingerprint(&[self.deployment, self.region, cluster]))
+    }
+
+    pub fn stack_name(&self, cluster: &str) -> String {
+        self.name(&format!("foundation-{}", slug(cluster, 60)), cluster)
+    }
+}
+
+struct Template<'a> {
+    around: Surroundings<'a>,
+    cluster: &'a str,
+    parameters: Map<String, Value>,
+    resources: Map<String, Value>,
+    outputs: Map<String, Value>,
+}
+
+pub fn render(spec: &Spec, around: Surroundings) -> Foundation {
+    let cluster = spec.cluster_name.as_str();
+    let mut template = Template { around, cluster, parameters: Map::new(), resources: Map::new(), outputs: Map::new() };
+    template.role(
+        NODE_ROLE,
+        "node",
+        "ec2",
+        &["AmazonEKSWorkerNodePolicy", "AmazonEKS_CNI_Policy", "AmazonEC2ContainerRegistryPullOnly"],
+    );
+    template.pending_pods_alarm();
+    if spec.create_cluster {
+        template.control_plane(spec);
+        template.pod_roles(spec);
+    }
+    let body = json!({
         "AWSTemplateFormatVersion": "2010-09-09",
         "Description": format!("Spotfall foundation for the cluster {cluster}"),
-        "Resources": {
-            "NodeRole": {
-                "Type": "AWS::IAM::Role",
-                "Properties": {
-                    "RoleName": format!("{deployment}-node-{id}"),
-                    "AssumeRolePolicyDocument": {
-                        "Version": "2012-10-17",
-                        "Statement": [{ "Effect": "Allow", "Principal": { "Service": "ec2.amazonaws.com" }, "Action": "sts:AssumeRole" }],
-                    },
-                    "ManagedPolicyArns": (["AmazonEKSWorkerNodePolicy", "AmazonEKS_CNI_Policy", "AmazonEC2ContainerRegistryPullOnly"].map(managed_policy)),
-                },
-            },
-            "PendingPodsAlarm": {
-                "Type": "AWS::CloudWatch::Alarm",
-                "Properties": {
-                    "AlarmName": format!("{deployment}-pending-pods-{cluster}"),
-                    "AlarmDescription": "Wakes Spotfall when the scheduler has pods that it cannot place.",
-                    "Namespace": "AWS/EKS",
-                    "MetricName": "scheduler_pending_pods_UNSCHEDULABLE",
-                    "Dimensions": [{ "Name": "ClusterName", "Value": cluster }],
-                    "Statistic": "Maximum",
-                    "Period": 60,
-                    "EvaluationPeriods": 1,
-                    "Threshold": 0,
-                    "ComparisonOperator": "GreaterThanThreshold",
-                    "TreatMissingData": "notBreaching",
-                },
-            },
-        },
-        "Outputs": { NODE_ROLE_OUTPUT: { "Value": { "Fn::GetAtt": ["NodeRole", "Arn"] } } },
+        "Parameters": template.parameters,
+        "Resources": template.resources,
+        "Outputs": template.outputs,
     });
-    Foundation { stack_name: format!("{deployment}-foundation-{}-{id}", slug(cluster, 60)), template }
+    Foundation { stack_name: around.stack_name(cluster), template: body }
+}
+
+impl Template<'_> {
+    /// Adds the resource that `output` names, and returns its properties.
+    fn add(&mut self, output: &str, kind: &str, attribute: Option<&str>, properties: Value) -> &mut Value {
+        let id = ["Arn", "Id", "Name"].into_iter().find_map(|suffix| output.strip_suffix(suffix)).unwrap_or(output);
+        let value =
+            attribute.map_or_else(|| json!({ "Ref": id }), |attribute| json!({ "Fn::GetAtt": [id, attribute] }));
+        self.outputs.insert(output.to_owned(), json!({ "Value": value }));
+        &mut self.resources.entry(id).or_insert(json!({ "Type": kind, "Properties": properties }))["Properties"]
+    }
+
+    fn role(&mut self, output: &str, kind: &str, service: &str, policies: &[&str]) -> &mut Value {
+        let actions: &[&str] =
+            if service == "ec2" { &["sts:AssumeRole"] } else { &["sts:AssumeRole", "sts:TagSession"] };
+        let trust = json!({ "Effect": "Allow", "Principal": { "Service": format!("{service}.amazonaws.com") }, "Action": actions });
+        let policies: Vec<_> = policies
+            .iter()
+            .map(|name| json!({ "Fn::Sub": format!("arn:${{AWS::Partition}}:iam::aws:policy/{name}") }))
+            .collect();
+        let mut properties = json!({
+            "RoleName": self.around.name(kind, self.cluster),
+            "AssumeRolePolicyDocument": { "Version": "2012-10-17", "Statement": [trust] },
+            "ManagedPolicyArns": policies,
+        });
+        if let Some(boundary) = self.around.permissions_boundary {
+            properties["PermissionsBoundary"] = boundary.into();
+        }
+        self.add(output, "AWS::IAM::Role", Some("Arn"), properties)
+    }
+
+    fn pending_pods_alarm(&mut self) {
+        let properties = json!({
+            "AlarmName": format!("{}-pending-pods-{}", self.around.deployment, self.cluster),
+            "AlarmDescription": "Wakes Spotfall when the scheduler has pods that it cannot place.",
+            "Namespace": "AWS/EKS",
+            "MetricName": "scheduler_pending_pods_UNSCHEDULABLE",
+            "Dimensions": [{ "Name": "ClusterName", "Value": self.cluster }],
+            "Statistic": "Maximum",
+            "Period": 60,
+            "EvaluationPeriods": 1,
+            "Threshold": 0,
+            "ComparisonOperator": "GreaterThanThreshold",
+            "TreatMissingData": "notBreaching",
+        });
+        self.add("PendingPodsAlarmName", "AWS::CloudWatch::Alarm", None, properties);
+    }
+
+    fn control_plane(&mut self, spec: &Spec) {
+        self.role(CLUSTER_ROLE, "eks", "eks", &["AmazonEKSClusterPolicy"]);
+
+        // There even while logging is off, so that turning it off deletes no logs.
+        let log_group = json!({ "LogGroupName": format!("/aws/eks/{}/cluster", self.cluster) });
+        let log_group = self.add(LOG_GROUP, "AWS::Logs::LogGroup", None, log_group);
+        if spec.cluster.log_retention_days > 0 {
+            log_group["RetentionInDays"] = spec.cluster.log_retention_days.into();
+        }
+        if spec.cluster.kms_key_arn.is_none() {
+            self.secrets_key();
+        }
+
+        let vpc = self.around.vpc_id.or(spec.vpc_id.as_deref()).map_or_else(
+            || {
+                self.parameters.insert("VpcId".to_owned(), json!({ "Type": "AWS::EC2::VPC::Id" }));
+                json!({ "Ref": "VpcId" })
+            },
+            Value::from,
+        );
+        let from_functions = |group| json!({ "IpProtocol": "tcp", "FromPort": 443, "ToPort": 443, "SourceSecurityGroupId": group, "Description": "Spotfall" });
+        let ingress: Vec<_> = self.around.function_security_groups.iter().map(from_functions).collect();
+        let api = json!({ "GroupDescription": "Who may reach the private endpoint", "VpcId": vpc, "SecurityGroupIngress": ingress });
+        self.add(API_SECURITY_GROUP, "AWS::EC2::SecurityGroup", Some("GroupId"), api);
+        let nodes =
+            json!({ "GroupDescription": "On every node, beside the security group that EKS makes", "VpcId": vpc });
+        self.add(NODE_SECURITY_GROUP, "AWS::EC2::SecurityGroup", Some("GroupId"), nodes);
+
+        // IAM trusts the issuer's CA by itself, so there is no thumbprint to keep.
+        if let Some(issuer) = self.around.oidc_issuer {
+            self.add(
+                OIDC_PROVIDER,
+                "AWS::IAM::OIDCProvider",
+                None,
+                json!({ "Url": issuer, "ClientIdList": ["sts.amazonaws.com"] }),
+            );
+        }
+    }
+
+    fn secrets_key(&mut self) {
+        let account = json!({ "AWS": { "Fn::Sub": "arn:${AWS::Partition}:iam::${AWS::AccountId}:root" } });
+        let key = json!({
+            "Description": format!("Encrypts the Secrets of the cluster {}", self.cluster),
+            "EnableKeyRotation": true,
+            "KeyPolicy": { "Version": "2012-10-17", "Statement": [{ "Effect": "Allow", "Principal": account, "Action": "kms:*", "Resource": "*" }] },
+        });
+        self.add(SECRETS_KEY, "AWS::KMS::Key", Some("Arn"), key);
+        // Kept, since another cluster's spec may name it. The log group is what fails if anything does, so it goes first.
+        let key = &mut self.resources["SecretsKey"];
+        key["DeletionPolicy"] = "RetainExceptOnCreate".into();
+        key["UpdateReplacePolicy"] = "Retain".into();
+        key["DependsOn"] = "LogGroup".into();
+        let alias = json!({ "AliasName": format!("alias/{}/{}", self.around.deployment, self.cluster), "TargetKeyId": { "Ref": "SecretsKey" } });
+        self.add("SecretsKeyAliasName", "AWS::KMS::Alias", None, alias);
+    }
+
+    /// A hop limit of 1 hides the node's role from pods, so those that call AWS get their own through Pod Identity.
+    fn pod_roles(&mut self, spec: &Spec) {
+        if addons::wanted(spec).contains_key(EBS_DRIVER) {
+            // The usual policy would let the cluster's administrators snapshot any volume in the account.
+            self.role(EBS_DRIVER_ROLE, "ebs", "pods.eks", &["AmazonEBSCSIDriverEKSClusterScopedPolicy"]);
+        }
+        if spec.cluster.enable_cluster_autoscaler {
+            let reads = [
+                "autoscaling:Describe*",
+                "ec2:DescribeInstanceTypes",
+                "ec2:DescribeLaunchTemplateVersions",
+                "eks:DescribeNodegroup",
+            ];
+            let discovery_tag = format!("aws:ResourceTag/k8s.io/cluster-autoscaler/{}", self.cluster);
+            let statements = json!([
+                { "Effect": "Allow", "Action": reads, "Resource": "*" },
+                {
+                    "Effect": "Allow",
+                    "Action": ["autoscaling:SetDesiredCapacity", "autoscaling:TerminateInstanceInAutoScalingGroup"],
+                    "Resource": "*",
+                    "Condition": { "StringEquals": { discovery_tag: "owned" } },
+                },
+            ]);
+            self.role(AUTOSCALER_ROLE, "ca", "pods.eks", &[])["Policies"] = json!([{ "PolicyName": "cluster-autoscaler", "PolicyDocument": { "Version": "2012-10-17", "Statement": statements } }]);
+        }
+    }
 }

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::catalog::{self, InstanceType};
+use crate::catalog::{Catalog, InstanceType};
 use crate::kubernetes::Labels;
 use crate::names::{GPU_RESOURCE, NODE_KIND_LABEL, POOL_PREFIX, fingerprint, slug};
 use crate::pool::{Pool, PoolState, Shape};
-use crate::spec::{Group, Spec};
+use crate::spec::{GPU_DISK_GIB, Group, Spec};
 use crate::time::Timestamp;
 use crate::units::{CapacityType, PoolName};
+use crate::version::Version;
 
 /// Each zone multiplies the node groups, and a cluster may have 30 by default.
 const DEFAULT_ZONES: usize = 3;
@@ -32,21 +33,33 @@ pub enum LayoutError {
     NotOffered { group: String, instance_types: String },
 }
 
-pub fn pools(spec: &Spec, network: &Network, now: Timestamp) -> Result<Vec<Pool>, LayoutError> {
+/// What a layout depends on, beside the spec.
+#[derive(Clone, Copy)]
+pub struct Ground<'a> {
+    pub network: &'a Network,
+    pub catalog: &'a Catalog,
+    /// The control plane's, which new node groups must match.
+    pub version: Version,
+    pub now: Timestamp,
+}
+
+/// The CPU group's come first, since the cluster's own pods wait for them.
+pub fn pools(spec: &Spec, ground: Ground) -> Result<Vec<Pool>, LayoutError> {
     let mut pools = Vec::new();
     for (name, group) in &spec.groups() {
-        if let Some(zone) = group.zones.iter().find(|zone| !network.contains_key(*zone)) {
+        if let Some(zone) = group.zones.iter().find(|zone| !ground.network.contains_key(*zone)) {
             return Err(LayoutError::NoSubnet { group: name.clone(), zone: zone.clone() });
         }
         for (capacity_type, type_names) in group.offers() {
             let before = pools.len();
-            for types in by_shape(type_names).into_values() {
-                let zones = network.iter().filter(|(zone, _)| group.zones.is_empty() || group.zones.contains(zone));
+            for types in by_shape(type_names, ground.catalog).into_values() {
+                let zones =
+                    ground.network.iter().filter(|(zone, _)| group.zones.is_empty() || group.zones.contains(zone));
                 let placed = zones.filter_map(|(zone_name, zone)| {
                     let offered: Vec<_> =
                         types.iter().copied().filter(|found| zone.instance_types.contains(&found.name)).collect();
-                    let subnets = zone.subnets.iter().cloned().collect();
-                    let pool = pool(name, Site { zone: zone_name, subnets, capacity_type }, &offered, now)?;
+                    let site = Site { zone: zone_name, subnets: zone.subnets.iter().cloned().collect(), capacity_type };
+                    let pool = pool(name, site, &offered, group.disk_size, ground)?;
                     Some(Pool {
                         labels: labels(name, group, capacity_type, pool.shape),
                         taints: group.taints.clone(),
@@ -60,14 +73,15 @@ pub fn pools(spec: &Spec, network: &Network, now: Timestamp) -> Result<Vec<Pool>
             }
         }
     }
+    pools.sort_by_key(|pool| pool.shape.has_gpus());
     Ok(pools)
 }
 
 /// How many pools the spec needs if every zone offers every type.
-pub fn most_pools(spec: &Spec) -> usize {
+pub fn most_pools(spec: &Spec, catalog: &Catalog) -> usize {
     spec.groups()
         .values()
-        .map(|group| zone_limit(group) * group.offers().map(|(_, types)| by_shape(types).len()).sum::<usize>())
+        .map(|group| zone_limit(group) * group.offers().map(|(_, types)| by_shape(types, catalog).len()).sum::<usize>())
         .sum()
 }
 
@@ -79,8 +93,8 @@ fn shape_of(found: &InstanceType) -> Shape {
     Shape { gpus: found.nvidia_gpus, vcpus: found.vcpus, architecture: found.architecture }
 }
 
-fn by_shape(names: &[String]) -> BTreeMap<Shape, Vec<&'static InstanceType>> {
-    let mut types: Vec<_> = names.iter().filter_map(|name| catalog::lookup(name)).collect();
+fn by_shape<'c>(names: &[String], catalog: &'c Catalog) -> BTreeMap<Shape, Vec<&'c InstanceType>> {
+    let mut types: Vec<_> = names.iter().filter_map(|name| catalog.get(name)).collect();
     types.sort_by(|a, b| a.hourly_usd().total_cmp(&b.hourly_usd()).then(a.name.cmp(&b.name)));
     let mut shapes = BTreeMap::<_, Vec<_>>::new();
     for found in types {
@@ -96,41 +110,43 @@ pub struct Site<'a> {
 }
 
 /// Describes a node group of Spotfall's that the state table has no record of, so that its GPUs are still counted.
-pub fn recover(name: PoolName, group: &str, site: Site, instance_types: &[String], now: Timestamp) -> Option<Pool> {
-    let (_, types) = by_shape(instance_types).pop_last()?;
-    Some(Pool { name, ..pool(group, site, &types, now)? })
+pub fn recover(name: PoolName, group: &str, site: Site, instance_types: &[String], ground: Ground) -> Option<Pool> {
+    let (_, types) = by_shape(instance_types, ground.catalog).pop_last()?;
+    Some(Pool { name, ..pool(group, site, &types, GPU_DISK_GIB, ground)? })
 }
 
-fn pool(group_name: &str, site: Site, types: &[&InstanceType], now: Timestamp) -> Option<Pool> {
+fn pool(group: &str, site: Site, types: &[&InstanceType], disk_gib: u32, ground: Ground) -> Option<Pool> {
     let cheapest = types.first()?;
-    let shape = shape_of(cheapest);
-    let mut allocatable = cheapest.allocatable(shape.disk_gib());
+    let mut allocatable = cheapest.allocatable(disk_gib);
     for other in types {
-        allocatable.lower_to(&other.allocatable(shape.disk_gib()));
+        allocatable.lower_to(&other.allocatable(disk_gib));
     }
     Some(Pool {
-        name: pool_name(group_name, &site, types),
-        group: group_name.to_owned(),
+        name: pool_name(group, &site, types, &format!("{disk_gib} GiB, {}", ground.version)),
+        group: group.to_owned(),
         zone: site.zone.to_owned(),
         capacity_type: site.capacity_type,
-        shape,
+        shape: shape_of(cheapest),
         instance_types: types.iter().map(|found| found.name.clone()).collect(),
         subnets: site.subnets,
+        disk_gib,
         labels: Labels::new(),
         taints: Vec::new(),
         allocatable,
         list_price_micros: (cheapest.hourly_usd() * 1e6).round() as u64,
         state: PoolState::Creating,
-        state_since: now,
+        state_since: ground.now,
+        outdated: false,
         scaling_group: None,
     })
 }
 
-/// The name covers all that EKS cannot change in place, so a change to any of it makes a new pool.
-fn pool_name(group: &str, site: &Site, types: &[&InstanceType]) -> PoolName {
+/// The name covers all that cannot be changed in place, so a change to any of it makes a new pool.
+/// That includes the version: EKS's own upgrade would launch nodes with no regard for the caps.
+fn pool_name(group: &str, site: &Site, types: &[&InstanceType], image: &str) -> PoolName {
     // In name order: a new price list must not replace anyone's nodes.
     let types: BTreeSet<_> = types.iter().map(|found| found.name.as_str()).collect();
-    let parts: Vec<_> = [group, site.capacity_type.api_name()]
+    let parts: Vec<_> = [group, site.capacity_type.api_name(), image]
         .into_iter()
         .chain(types)
         .chain(site.subnets.iter().map(String::as_str))

@@ -3,6 +3,7 @@
 //! Internal to Spotfall. Nothing here is a public interface, and any release may change it.
 
 pub mod action;
+pub mod addons;
 pub mod catalog;
 pub mod check;
 pub mod foundation;
@@ -17,3 +18,4 @@ pub mod snapshot;
 pub mod spec;
 pub mod time;
 pub mod units;
+pub mod version;

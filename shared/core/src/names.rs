@@ -5,6 +5,8 @@ use sha2::{Digest, Sha256};
 /// On a cluster, its owner's consent. On anything else, the mark of what Spotfall made. The value is the deployment's name.
 pub const MANAGED_BY_TAG: &str = "spotfall:managed-by";
 pub const CLUSTER_TAG: &str = "spotfall:cluster";
+/// Only on a cluster that Spotfall created, which is the only kind that it reconfigures or deletes.
+pub const CREATED_BY_TAG: &str = "spotfall:created-by";
 pub const POOL_TAG: &str = "spotfall:pool";
 pub const GROUP_TAG: &str = "spotfall:group";
 pub const ZONE_TAG: &str = "spotfall:zone";

@@ -23,10 +23,6 @@ impl Shape {
         self.gpus > GpuCount::ZERO
     }
 
-    pub fn disk_gib(self) -> u32 {
-        if self.has_gpus() { 200 } else { 100 }
-    }
-
     pub fn ami_type(self) -> &'static str {
         match (self.architecture, self.has_gpus()) {
             (Architecture::X86_64, true) => "AL2023_x86_64_NVIDIA",
@@ -59,6 +55,8 @@ pub struct Pool {
     /// Cheapest first, which is the order that On-Demand tries them in.
     pub instance_types: Vec<String>,
     pub subnets: Vec<String>,
+    #[serde(default)]
+    pub disk_gib: u32,
     /// The labels that the node group sets. `label` adds those that the node gets by itself.
     pub labels: Labels,
     pub taints: Vec<Taint>,
@@ -68,6 +66,9 @@ pub struct Pool {
     pub list_price_micros: u64,
     pub state: PoolState,
     pub state_since: Timestamp,
+    /// The spec no longer calls for it, but its successor is not built yet. Nothing is moved onto it.
+    #[serde(default)]
+    pub outdated: bool,
     pub scaling_group: Option<String>,
 }
 

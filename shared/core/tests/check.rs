@@ -2,9 +2,10 @@
 
 use serde_json::json;
 use spotfall_core::action::{Action, PoolChange};
+use spotfall_core::catalog::Catalog;
 use spotfall_core::check::{Violation, check};
 use spotfall_core::kubernetes::{ClusterView, Node, Placement, Pod};
-use spotfall_core::layout::{self, Network, Zone};
+use spotfall_core::layout::{self, Ground, Network, Zone};
 use spotfall_core::memory::{Intent, Memory};
 use spotfall_core::plan::{Plan, plan};
 use spotfall_core::pool::PoolState;
@@ -12,6 +13,7 @@ use spotfall_core::snapshot::{Instance, InstanceState, Notice, ScalingGroup, Sna
 use spotfall_core::spec::{self, Spec};
 use spotfall_core::time::Timestamp;
 use spotfall_core::units::PoolName;
+use spotfall_core::version::Version;
 
 const NOW: Timestamp = Timestamp(1_000_000);
 
@@ -28,7 +30,16 @@ fn case() -> Case {
     let document = json!({ "create_cluster": false, "gpu_node_instance_types": ["g4dn.xlarge"], "gpu_policy_max_total": 2, "gpu_policy_surge": 1 });
     let spec = spec::parse(&document).spec.expect("valid");
     let zone = Zone { subnets: ["subnet-1".to_owned()].into(), instance_types: ["g4dn.xlarge".to_owned()].into() };
-    let mut pools = layout::pools(&spec, &Network::from([("us-east-1a".to_owned(), zone)]), NOW).expect("offered");
+    let mut pools = layout::pools(
+        &spec,
+        Ground {
+            network: &Network::from([("us-east-1a".to_owned(), zone)]),
+            catalog: &Catalog::default(),
+            version: Version(34),
+            now: NOW,
+        },
+    )
+    .expect("offered");
     pools.iter_mut().for_each(|pool| pool.state = PoolState::Usable);
     let (spot, on_demand) = (pools[0].name.clone(), pools[1].name.clone());
 

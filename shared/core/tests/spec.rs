@@ -158,3 +158,26 @@ proptest! {
         prop_assert!(parse_span(&text).is_err() || text.contains(|c: char| c.is_ascii_digit()));
     }
 }
+
+#[test]
+fn strict_mode_gives_the_verdicts_of_the_terraform_modules_policy() {
+    let refused_at = |groups: &[(&str, u32)], caps: (u32, u32), extra: Value| {
+        let groups: serde_json::Map<_, _> = groups
+            .iter()
+            .zip(["a", "b"])
+            .map(|((name, size), key)| (key.to_owned(), json!({ "instance_types": [name], "max_size": size })))
+            .collect();
+        let mut document = json!({ "gpu_policy_mode": "strict", "gpu_policy_max_per_group": caps.0, "gpu_policy_max_total": caps.1, "gpu_worker_groups": groups });
+        document.as_object_mut().unwrap().extend(extra.as_object().cloned().unwrap_or_default());
+        parse(&document).errors.into_iter().map(|error| error.path).collect::<Vec<_>>()
+    };
+    assert_eq!(refused_at(&[("p4d.24xlarge", 2)], (8, 24), Value::Null), ["gpu_worker_groups.a.max_size"]);
+    assert_eq!(refused_at(&[("g5.2xlarge", 4), ("p4d.24xlarge", 1)], (16, 8), Value::Null), ["gpu_policy_max_total"]);
+    assert_eq!(refused_at(&[("g5.xlarge", 3), ("g4dn.2xlarge", 2)], (8, 12), Value::Null), [""; 0]);
+    assert_eq!(refused_at(&[("p3.8xlarge", 1)], (8, 24), Value::Null), ["gpu_worker_groups.a.instance_types[0]"]);
+    assert_eq!(refused_at(&[], (8, 24), json!({ "cpu_node_max_size": 25 })), ["cpu_node_max_size"]);
+    assert_eq!(
+        refused_at(&[], (8, 24), json!({ "cluster_endpoint_private_access": false })),
+        ["cluster_endpoint_private_access"]
+    );
+}

@@ -3,48 +3,66 @@
 //! A stream record only says which row to look at, so records that come late or twice cannot roll a spec back.
 
 use serde_json::Value;
-use spotfall_core::spec::{self, Lifecycle, Spec, Verdict};
+use spotfall_core::catalog::Catalog;
+use spotfall_core::spec::{self, Built, Finding, Lifecycle, Spec, Verdict};
 
-use crate::ports::Specs;
+use crate::ports::{Ec2, Specs};
 use crate::status::{self, SpecState, SpecStatus};
-use crate::store::{ACCEPTED, Accepted, Store};
-use crate::{Context, Deployment, Outcome};
+use crate::store::{ACCEPTED, Accepted, INVENTORY, Inventory, Store};
+use crate::{Context, Deployment, Outcome, market};
 
 /// Returns the spec in force.
-pub(crate) async fn admit(context: Context<'_>, specs: &dyn Specs, store: Store<'_>) -> Outcome<Option<Spec>> {
+pub(crate) async fn admit(
+    context: Context<'_>,
+    specs: &dyn Specs,
+    ec2: &dyn Ec2,
+    store: Store<'_>,
+) -> Outcome<Option<Spec>> {
     // Read before the row: if anyone accepts a newer row in between, the write below fails.
     let mut accepted = store.read::<Accepted>(ACCEPTED).await?;
-    let report = match specs.read(store.cluster).await?.map(|row| judge(&row, store.cluster, context.deployment)) {
-        Some(Verdict { spec: Some(spec), errors, warnings }) => {
-            store.replace(ACCEPTED, &mut accepted, Some(Accepted { spec })).await?;
-            SpecStatus { state: SpecState::Accepted, errors, warnings }
+    let last = accepted.value.clone().map(|accepted| accepted.spec);
+    let (mut in_force, mut report) = match specs.read(store.cluster).await? {
+        Some(row) => {
+            let catalog = market::catalog(ec2, store, spec::instance_types_named(&row), context.clock.now()).await?;
+            let built = store.read_or_default::<Inventory>(INVENTORY).await?.value.built;
+            let Verdict { spec, errors, warnings } =
+                judge(&row, &catalog, store.cluster, context.deployment, built.as_ref());
+            let state = if spec.is_some() { SpecState::Accepted } else { SpecState::Refused };
+            // A row that is refused may be someone's try at taking a destroy back.
+            let last = last.map(|last| if last.lifecycle == Lifecycle::Destroy { paused(last) } else { last });
+            (spec.or(last), SpecStatus { state, errors, warnings })
         }
-        Some(Verdict { spec: None, errors, warnings }) => {
-            tracing::warn!(cluster = store.cluster, ?errors, "the spec is refused");
-            SpecStatus { state: SpecState::Refused, errors, warnings }
-        }
-        None => {
-            let paused = accepted
-                .value
-                .clone()
-                .map(|last| Accepted { spec: Spec { lifecycle: Lifecycle::Paused, ..last.spec } });
-            store.replace(ACCEPTED, &mut accepted, paused).await?;
-            SpecStatus { state: SpecState::Deleted, errors: Vec::new(), warnings: Vec::new() }
-        }
+        None => (last.map(paused), SpecStatus { state: SpecState::Deleted, errors: Vec::new(), warnings: Vec::new() }),
     };
+    if report.state == SpecState::Refused {
+        tracing::warn!(cluster = store.cluster, errors = ?report.errors, "the spec is refused");
+    }
+    // Also for an older spec that stays in force, since the ceiling may have come down since.
+    report.warnings.extend(in_force.as_mut().and_then(|spec| context.deployment.ceilings.hold_down(spec)));
+    store.replace(ACCEPTED, &mut accepted, in_force.clone().map(|spec| Accepted { spec })).await?;
     status::update(store, context.clock.now(), |status| status.spec = Some(report.clone())).await?;
-    Ok(accepted.value.map(|accepted| accepted.spec))
+    Ok(in_force)
 }
 
-fn judge(row: &Value, key: &str, deployment: &Deployment) -> Verdict {
-    let verdict = spec::parse(row);
-    match &verdict.spec {
-        Some(spec) if spec.cluster_name != key => {
-            Verdict::refused("cluster_name", format!("{key:?} has spaces around it"))
-        }
-        Some(Spec { region: Some(region), .. }) if *region != deployment.region => {
-            Verdict::refused("region", format!("is {region}, but this deployment serves {}", deployment.region))
-        }
-        _ => verdict,
+fn paused(spec: Spec) -> Spec {
+    Spec { lifecycle: Lifecycle::Paused, ..spec }
+}
+
+fn judge(row: &Value, catalog: &Catalog, key: &str, deployment: &Deployment, built: Option<&Built>) -> Verdict {
+    let mut verdict = spec::parse_with(row, catalog);
+    let Some(spec) = &verdict.spec else { return verdict };
+    let mut refuse = |path: &str, message| verdict.errors.push(Finding { path: path.to_owned(), message });
+    if spec.cluster_name != key {
+        refuse("cluster_name", format!("{key:?} has spaces around it"));
     }
+    if let Some(region) = spec.region.as_ref().filter(|region| **region != deployment.region) {
+        refuse("region", format!("is {region}, but this deployment serves {}", deployment.region));
+    }
+    // A spec that launches nothing is no threat to a ceiling, and must stay able to stop or remove the cluster.
+    if spec.lifecycle == Lifecycle::Active {
+        verdict.errors.extend(deployment.ceilings.refusals(spec));
+        verdict.errors.extend(built.into_iter().flat_map(|built| built.refusals(spec)));
+    }
+    verdict.spec = verdict.spec.filter(|_| verdict.errors.is_empty());
+    verdict
 }

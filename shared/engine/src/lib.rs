@@ -9,6 +9,7 @@ pub mod events;
 mod fault;
 pub mod handlers;
 mod lease;
+mod market;
 mod observe;
 pub mod pass;
 pub mod ports;
@@ -21,14 +22,19 @@ use std::collections::BTreeMap;
 
 pub use fault::{Fault, FaultKind, Outcome};
 use spotfall_core::names::{CLUSTER_TAG, MANAGED_BY_TAG};
+use spotfall_core::spec::Ceilings;
 
 pub type Tags = BTreeMap<String, String>;
 
 /// One installation of Spotfall: a SAM stack in one Region.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Deployment {
     pub name: String,
     pub region: String,
+    pub ceilings: Ceilings,
+    /// Where the functions run, if in a VPC, and where a spec that names no subnets puts its cluster.
+    pub subnets: Vec<String>,
+    pub security_groups: Vec<String>,
 }
 
 impl Deployment {

@@ -52,7 +52,7 @@ impl Reconcile<'_> {
             store.read_or_default::<Inventory>(INVENTORY),
             store.read_or_default::<Remembered>(MEMORY)
         )?;
-        let (Some(Accepted { mut spec }), Inventory { endpoint: Some(endpoint), pools }) =
+        let (Some(Accepted { mut spec }), Inventory { endpoint: Some(endpoint), pools, .. }) =
             (accepted.value, inventory.value)
         else {
             return Ok(None);

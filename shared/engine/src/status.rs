@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use spotfall_core::plan::Usage;
 use spotfall_core::pool::PoolState;
 use spotfall_core::reason::{Decision, Wait};
@@ -62,6 +63,33 @@ pub struct ProvisioningStatus {
     pub reason: Option<String>,
     pub message: Option<String>,
     pub pools: BTreeMap<PoolName, PoolState>,
+    /// By step. A step that the run did not reach is left out.
+    #[serde(default)]
+    pub conditions: BTreeMap<String, Condition>,
+    #[serde(default)]
+    pub warnings: Vec<String>,
+    #[serde(default)]
+    pub outputs: BTreeMap<String, Value>,
+    #[serde(default)]
+    pub monthly_cost: Option<MonthlyCost>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Condition {
+    pub phase: Phase,
+    pub reason: Option<String>,
+    pub message: Option<String>,
+}
+
+/// In whole dollars, for the nodes that are there now.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct MonthlyCost {
+    pub total_usd: u64,
+    pub control_plane_usd: u64,
+    pub instances_usd: u64,
+    pub volumes_usd: u64,
+    /// False if any instance price is an estimate, because AWS did not give one.
+    pub from_live_prices: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +100,8 @@ pub enum Phase {
     /// A person has to act, and `message` says how.
     Blocked,
     Paused,
+    Destroying,
+    Destroyed,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! The state table's items, typed. Each has one writer, apart from `lease` and `status`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -10,9 +10,10 @@ use spotfall_core::memory::Memory;
 use spotfall_core::pool::Pool;
 use spotfall_core::reason::Decision;
 use spotfall_core::snapshot::Notice;
-use spotfall_core::spec::Spec;
+use spotfall_core::spec::{Built, Spec};
 use spotfall_core::time::{Timestamp, minutes};
 use spotfall_core::units::InstanceId;
+use spotfall_core::version::Version;
 
 use crate::ports::{Endpoint, Expect, Item, Key, Table};
 use crate::status::Explained;
@@ -40,9 +41,29 @@ pub struct Accepted {
 /// What the provisioner found and made, so that a pass needs no EKS call.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Inventory {
-    /// Absent while the cluster is not adopted. No pass runs then.
+    /// Absent while the cluster is neither built nor adopted. No pass runs then.
     pub endpoint: Option<Endpoint>,
     pub pools: Vec<Pool>,
+    #[serde(default)]
+    pub built: Option<Built>,
+    /// Set before anything is applied in Kubernetes, so that destroy knows whether it has to get in.
+    #[serde(default)]
+    pub installed: bool,
+    /// Recorded before they are let in, so that each can be taken out again.
+    #[serde(default)]
+    pub admins: BTreeSet<String>,
+    /// The Kubernetes version that the add-ons were last brought up to.
+    #[serde(default)]
+    pub addons_version: Option<Version>,
+    /// The last update of the stack, the cluster and each add-on, so that one that fails is not sent again at once.
+    #[serde(default)]
+    pub attempts: BTreeMap<String, Attempt>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub content: String,
+    pub at: Timestamp,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use spotfall_core::action::PodRef;
 use spotfall_core::kubernetes::ClusterView;
 use spotfall_core::names::CORDON_ANNOTATION;
-use spotfall_engine::ports::{Connector, DaemonSet, Endpoint, Eviction, Kubernetes, Tokens};
+use spotfall_engine::ports::{Connector, DaemonSet, Deployment, Endpoint, Eviction, Kubernetes, Tokens};
 use spotfall_engine::{Fault, FaultKind, Outcome};
 
 use crate::objects;
@@ -60,6 +60,17 @@ fn client(endpoint: &Endpoint, token: String) -> Result<Client, Box<dyn Error>> 
 struct ApiServer(Client);
 
 impl ApiServer {
+    fn locate<'m>(&self, manifest: &'m Value) -> (Api<DynamicObject>, &'m str) {
+        let text = |pointer: &str| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+        let (group, version) = text("/apiVersion").rsplit_once('/').unwrap_or(("", text("/apiVersion")));
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, text("/kind")));
+        let api = match text("/metadata/namespace") {
+            "" => Api::all_with(self.0.clone(), &resource),
+            namespace => Api::namespaced_with(self.0.clone(), namespace, &resource),
+        };
+        (api, text("/metadata/name"))
+    }
+
     /// Converts page by page, so that only one page of full objects is in memory at a time.
     async fn list<K, T>(&self, fields: Option<&str>, convert: impl Fn(K) -> Option<T>) -> Outcome<Vec<T>>
     where
@@ -135,23 +146,23 @@ impl Kubernetes for ApiServer {
         self.list(None, objects::daemon_set).await
     }
 
+    async fn deployments(&self) -> Outcome<Vec<Deployment>> {
+        self.list(None, objects::deployment).await
+    }
+
     async fn apply(&self, manifest: &Value) -> Outcome<()> {
-        let text = |pointer: &str| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
-        let (group, version) = text("/apiVersion").rsplit_once('/').unwrap_or(("", text("/apiVersion")));
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, text("/kind")));
-        let api: Api<DynamicObject> = match text("/metadata/namespace") {
-            "" => Api::all_with(self.0.clone(), &resource),
-            namespace => Api::namespaced_with(self.0.clone(), namespace, &resource),
-        };
-        let name = text("/metadata/name");
+        let (api, name) = self.locate(manifest);
         let parameters = PatchParams::apply(FIELD_MANAGER).force();
-        within(
-            WRITE_TIMEOUT,
-            format!("apply {} {name}", text("/kind")),
-            api.patch(name, &parameters, &Patch::Apply(manifest)),
-        )
-        .await
-        .map(drop)
+        within(WRITE_TIMEOUT, format!("apply {name}"), api.patch(name, &parameters, &Patch::Apply(manifest)))
+            .await
+            .map(drop)
+    }
+
+    async fn delete(&self, manifest: &Value) -> Outcome<()> {
+        let (api, name) = self.locate(manifest);
+        let deleted =
+            within(WRITE_TIMEOUT, format!("delete {name}"), api.delete(name, &DeleteParams::background())).await;
+        Fault::allow(FaultKind::NotFound, deleted).map(drop)
     }
 }
 

@@ -7,7 +7,7 @@ use spotfall_core::kubernetes::{
 };
 use spotfall_core::names::CORDON_ANNOTATION;
 use spotfall_core::time::{Timestamp, seconds};
-use spotfall_engine::ports::DaemonSet;
+use spotfall_engine::ports::{DaemonSet, Deployment};
 
 use crate::requirements::{expression, requirements, resources};
 
@@ -146,6 +146,15 @@ pub(crate) fn daemon_set(daemon_set: apps::DaemonSet) -> Option<DaemonSet> {
         images: template.containers.into_iter().filter_map(|container| container.image).collect(),
         namespace: daemon_set.metadata.namespace?,
         name: daemon_set.metadata.name?,
+    })
+}
+
+pub(crate) fn deployment(deployment: apps::Deployment) -> Option<Deployment> {
+    let template = deployment.spec.filter(|spec| spec.replicas != Some(0))?.template.spec?;
+    Some(Deployment {
+        images: template.containers.into_iter().filter_map(|container| container.image).collect(),
+        namespace: deployment.metadata.namespace?,
+        name: deployment.metadata.name?,
     })
 }
 

@@ -10,7 +10,7 @@ use spotfall_core::kubernetes::{
 use spotfall_core::names::ZONE_LABEL;
 use spotfall_core::time::{Timestamp, seconds};
 use spotfall_core::units::{InstanceId, count};
-use spotfall_engine::ports::Eviction;
+use spotfall_engine::ports::{Deployment, Eviction};
 
 use crate::fleet::Instance;
 
@@ -69,6 +69,8 @@ pub struct Cluster {
     pub past_pods: Vec<PodLife>,
     pub nodes: BTreeMap<InstanceId, Node>,
     pub daemon_sets: Vec<Requirements>,
+    /// Other people's controllers.
+    pub deployments: Vec<Deployment>,
     /// What has been applied, by kind.
     pub manifests: BTreeMap<String, Value>,
     /// A taint that a new node has until its boot is over.

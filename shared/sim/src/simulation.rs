@@ -33,7 +33,7 @@ pub enum SetupError {
 
 pub struct Simulation {
     world: Rc<RefCell<World>>,
-    deployment: Deployment,
+    pub deployment: Deployment,
     settings: Settings,
     random: fastrand::Rng,
     invocations: u64,
@@ -45,11 +45,11 @@ impl Simulation {
         let fleet = Fleet::new(cluster, weather, behaviour, START - SETUP_TIME, seed);
         Simulation {
             world: Rc::new(RefCell::new(World::new(fleet))),
-            deployment: Deployment { name: DEPLOYMENT.to_owned(), region: REGION.to_owned() },
+            deployment: Deployment { name: DEPLOYMENT.to_owned(), region: REGION.to_owned(), ..Deployment::default() },
             settings: Settings {
                 provision_role: "provision".into(),
                 reconcile_role: "reconcile".into(),
-                device_plugin_image: "device-plugin".into(),
+                ..Settings::default()
             },
             random: fastrand::Rng::with_seed(seed),
             invocations: 0,
@@ -156,9 +156,11 @@ impl Simulation {
         let context =
             Context { deployment: &self.deployment, invocation: &format!("{number:08}"), clock: port, queues: port };
         match connection.function {
-            Function::SpecChange => {
-                SpecChange { context, specs: port, table: port }.handle(payload).await.batch_item_failures.is_empty()
-            }
+            Function::SpecChange => SpecChange { context, specs: port, table: port, ec2: port }
+                .handle(payload)
+                .await
+                .batch_item_failures
+                .is_empty(),
             Function::Interruption => {
                 Interruption { context, table: port, ec2: port, auto_scaling: port }.handle(payload).await.is_ok()
             }
@@ -176,6 +178,7 @@ impl Simulation {
                     specs: port,
                     table: port,
                     eks: port,
+                    prices: port,
                     ec2: port,
                     auto_scaling: port,
                     stacks: port,

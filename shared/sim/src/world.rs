@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 use spotfall_core::action::PoolChange;
-use spotfall_core::spec::{self, Spec};
+use spotfall_core::spec::{self, Lifecycle, Spec};
 use spotfall_core::time::{Timestamp, seconds};
 use spotfall_core::units::GpuCount;
 use spotfall_engine::handlers::SWEEP_PERIOD;
@@ -95,7 +95,7 @@ impl World {
 
     /// Writes the cluster's row, as a user would.
     pub fn put_spec(&mut self, document: Value) {
-        self.limits = spec::parse(&document).spec.or(self.limits.take());
+        self.limits = spec::parse_with(&document, &self.fleet.catalog).spec.or(self.limits.take());
         let cluster = self.fleet.cluster_name.clone();
         self.publish(Function::SpecChange, &payloads::stream_record(&cluster), Duration::ZERO);
         self.specs.insert(cluster, document);
@@ -175,6 +175,9 @@ impl World {
         else {
             return;
         };
+        if self.limits.as_ref().is_some_and(|spec| spec.lifecycle == Lifecycle::Destroy) {
+            return;
+        }
         if let Some(life) = self.cluster.pods.iter().find(|life| life.instance.as_ref() == Some(instance)) {
             self.record.violations.push(format!(
                 "at {} s, {instance} ended ({ending:?}) under {}",

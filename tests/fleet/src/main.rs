@@ -11,8 +11,12 @@ use spotfall_core::action::PoolChange;
 use spotfall_core::kubernetes::{Labels, Taint};
 use spotfall_core::time::Timestamp;
 use spotfall_core::units::{InstanceId, PoolName};
-use spotfall_engine::ports::{LaunchTemplate, NewNodeGroup};
+use spotfall_core::version::Version;
+use spotfall_engine::ports::{
+    AddonRequest, Cluster, ClusterChange, Endpoint, LaunchTemplate, NewCluster, NewNodeGroup,
+};
 use spotfall_engine::{Outcome, Tags};
+use spotfall_sim::fleet::control_plane::{DEFAULT_VERSION, VERSIONS, default_addon_version};
 use spotfall_sim::fleet::{Behaviour, Fleet};
 use spotfall_sim::weather::Weather;
 
@@ -31,7 +35,19 @@ enum Request {
     TakeSignals,
     SetSpot { zone: String, capacity: u32 },
     Behave { behaviour: Behaviour },
-    Cluster,
+    Place { endpoint: Endpoint, vpc_id: String, subnets: BTreeMap<String, String>, cluster: Option<Box<Cluster>> },
+    Cluster { name: String },
+    Versions,
+    CreateCluster { cluster: NewCluster },
+    ChangeCluster { change: ClusterChange },
+    DeleteCluster,
+    AddTags { arn: String, tags: Tags },
+    Addons,
+    AddonVersion { addon: String, version: Version },
+    PutAddon { addon: AddonRequest, create: bool },
+    DeleteAddon { name: String },
+    InstanceTypes { names: Vec<String> },
+    SpotPrices { names: Vec<String> },
     ScalingGroups { names: Vec<String> },
     Failures { group: String },
     Change { group: String, change: PoolChange },
@@ -58,7 +74,26 @@ fn answer(fleet: &mut Fleet, request: Request) -> Outcome<Value> {
         }
         Request::SetSpot { zone, capacity } => json!(fleet.set_spot(&zone, capacity)),
         Request::Behave { behaviour } => json!(std::mem::replace(&mut fleet.behaviour, behaviour)),
-        Request::Cluster => json!(fleet.cluster),
+        Request::Place { endpoint, vpc_id, subnets, cluster } => {
+            (fleet.endpoint, fleet.vpc_id, fleet.subnets) = (endpoint, vpc_id, subnets);
+            match cluster {
+                Some(cluster) => fleet.plane()?.cluster = *cluster,
+                None => fleet.control_plane = None,
+            }
+            Value::Null
+        }
+        Request::Cluster { name } => json!(fleet.describe_cluster(&name)),
+        Request::Versions => json!((VERSIONS, DEFAULT_VERSION)),
+        Request::CreateCluster { cluster } => json!(fleet.create_cluster(&cluster)?),
+        Request::ChangeCluster { change } => json!(fleet.change_cluster(&change)?),
+        Request::DeleteCluster => json!(fleet.delete_cluster()?),
+        Request::AddTags { arn, tags } => json!(fleet.add_tags(&arn, &tags)?),
+        Request::Addons => json!(fleet.plane()?.addons),
+        Request::AddonVersion { addon, version } => json!(default_addon_version(&addon, version)),
+        Request::PutAddon { addon, create } => json!(fleet.put_addon(&addon, create)?),
+        Request::DeleteAddon { name } => json!(fleet.plane()?.addons.remove(&name)),
+        Request::InstanceTypes { names } => json!(fleet.instance_types(&names)),
+        Request::SpotPrices { names } => json!(fleet.spot_prices(&names)),
         Request::ScalingGroups { names } => json!(fleet.scaling_groups(&names)),
         Request::Failures { group } => json!(fleet.failures(&group)?),
         Request::Change { group, change } => json!(fleet.change(&group, &change)?),

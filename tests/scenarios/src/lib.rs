@@ -47,7 +47,8 @@ pub fn in_group(group: &str, replicas: u32) -> Workload {
     workload
 }
 
-fn merge(base: &mut Value, changes: Value) {
+/// A null removes its key.
+pub fn merge(base: &mut Value, changes: Value) {
     match (base, changes) {
         (Value::Object(base), Value::Object(changes)) => {
             for (key, change) in changes {

@@ -111,7 +111,8 @@ impl<'a> Mover<'_, 'a, '_> {
             Ok(rehousing) => self.proceed(rehousing),
             Err(reason) => {
                 self.draft.end_move(machine);
-                Some(reason)
+                let no_room = matches!(reason, WaitReason::CannotMove { blocker: Blocker::NoRoom { .. }, .. });
+                if no_room && self.may_go_first() { self.finish(true) } else { Some(reason) }
             }
         }
     }
@@ -136,6 +137,25 @@ impl<'a> Mover<'_, 'a, '_> {
         }
     }
 
+    /// A retired node has to go even when the caps leave no room beside it. Then it goes first, and alone.
+    fn may_go_first(&self) -> bool {
+        let group = self.machine.group_name();
+        let settled = |machine: &Machine| {
+            machine.is_member()
+                && machine.stage == Stage::Ready
+                && !self.draft.is_draining(machine)
+                && !self.draft.is_moving(machine)
+        };
+        self.purpose == Purpose::LeaveRetiredPool
+            && self.survey.machines.iter().filter(|machine| machine.group_name() == group).all(settled)
+            && self.survey.pools_of(group).all(|view| self.draft.awaited(view) + self.draft.launched(view) == 0)
+            && self
+                .survey
+                .pools
+                .iter()
+                .any(|view| self.is_target(Some(view)) && view.is_usable() && self.draft.cooling(view).is_none())
+    }
+
     /// When a stand-in will have served for `return_after`, if it has not yet.
     fn too_soon(&self) -> Option<Timestamp> {
         let until = self.machine.node?.created_at + self.machine.pool.group?.return_after;
@@ -157,7 +177,7 @@ impl<'a> Mover<'_, 'a, '_> {
     fn is_target(&self, view: Option<&PoolView>) -> bool {
         view.is_some_and(|view| {
             view.pool.group == self.machine.group_name()
-                && !view.is_retired()
+                && !(view.is_retired() || view.pool.outdated)
                 && (view.pool.is_spot() || self.purpose == Purpose::LeaveRetiredPool)
         })
     }

@@ -6,13 +6,25 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::fields::{Fields, Reading, choice, flag, text, text_like, whole};
+use super::groups::at_most;
 use super::syntax;
+use crate::version::Version;
+
+/// All that CloudWatch Logs takes, and 0 for ever.
+const RETENTIONS: [u32; 23] =
+    [0, 1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 2192, 2557, 2922, 3288, 3653];
+/// EKS's own limit on CIDRs, and plenty for the other lists.
+const MAX_LISTED: usize = 40;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ClusterSettings {
     pub control_plane_subnet_ids: Vec<String>,
-    pub kubernetes_version: Option<String>,
+    pub kubernetes_version: Option<Version>,
     pub cluster_endpoint_public_access: bool,
+    #[serde(default)]
+    pub public_access_cidrs: Vec<String>,
+    #[serde(default)]
+    pub admin_principal_arns: Vec<String>,
     pub kms_key_arn: Option<String>,
     pub enable_cloudwatch_logs: bool,
     pub log_retention_days: u32,
@@ -22,7 +34,7 @@ pub struct ClusterSettings {
     pub enable_cluster_autoscaler: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Addon {
     pub configuration_values: Option<String>,
     pub resolve_conflicts_on_create: Option<String>,
@@ -30,7 +42,16 @@ pub struct Addon {
 }
 
 pub(super) fn read(fields: &Fields) -> ClusterSettings {
-    ClusterSettings {
+    if fields.get("cluster_endpoint_private_access", flag) == Some(false) {
+        fields.error("cluster_endpoint_private_access", "the private endpoint is always on");
+    }
+    let settings = ClusterSettings {
+        public_access_cidrs: fields
+            .list("public_access_cidrs", text_like("an IPv4 range such as 203.0.113.0/24", syntax::is_cidr))
+            .unwrap_or_default(),
+        admin_principal_arns: fields
+            .list("admin_principal_arns", text_like("the ARN of an IAM role or user", syntax::is_principal))
+            .unwrap_or_default(),
         control_plane_subnet_ids: fields.list("control_plane_subnet_ids", syntax::subnet_id).unwrap_or_default(),
         kubernetes_version: fields.get("kubernetes_version", version),
         cluster_endpoint_public_access: fields.get("cluster_endpoint_public_access", flag).unwrap_or(false),
@@ -38,13 +59,21 @@ pub(super) fn read(fields: &Fields) -> ClusterSettings {
             .get("kms_key_arn", text_like("the ARN of a KMS key", |arn| arn.is_empty() || arn.starts_with("arn:")))
             .filter(|arn| !arn.is_empty()),
         enable_cloudwatch_logs: fields.get("enable_cloudwatch_logs", flag).unwrap_or(true),
-        log_retention_days: fields.get("log_retention_days", whole(0, 3653)).unwrap_or(365),
-        eks_addons: fields
-            .entries("eks_addons", |_, addon, path| Fields::open(addon, path, fields.findings, read_addon)),
+        log_retention_days: fields.get("log_retention_days", retention).unwrap_or(365),
+        eks_addons: fields.entries("eks_addons", |name, addon, path| {
+            if !syntax::is_label_word(name) {
+                fields.findings.error(path, "is not the name of an add-on");
+            }
+            Fields::open(addon, path, fields.findings, read_addon)
+        }),
         enable_ebs_csi_driver: fields.get("enable_ebs_csi_driver", flag).unwrap_or(true),
         enable_oidc_thumbprint_management: fields.get("enable_oidc_thumbprint_management", flag).unwrap_or(false),
         enable_cluster_autoscaler: fields.get("enable_cluster_autoscaler", flag).unwrap_or(true),
-    }
+    };
+    at_most(fields, "public_access_cidrs", settings.public_access_cidrs.len(), MAX_LISTED);
+    at_most(fields, "admin_principal_arns", settings.admin_principal_arns.len(), MAX_LISTED);
+    at_most(fields, "eks_addons", settings.eks_addons.as_ref().map_or(0, BTreeMap::len), MAX_LISTED);
+    settings
 }
 
 fn read_addon(fields: &Fields) -> Addon {
@@ -58,11 +87,12 @@ fn read_addon(fields: &Fields) -> Addon {
     }
 }
 
-fn version(value: &Value) -> Reading<String> {
-    let is_version =
-        |text: &str| text.strip_prefix("1.").is_some_and(|minor| minor.len() == 2 && minor.parse::<u8>().is_ok());
-    match value {
-        Value::Number(number) if is_version(&number.to_string()) => Ok(number.to_string()),
-        other => text_like("a version such as \"1.34\"", is_version)(other),
-    }
+fn version(value: &Value) -> Reading<Version> {
+    let given = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned());
+    Version::parse(&given).ok_or_else(|| format!("expected a version in quotes, such as \"1.34\", found {value}"))
+}
+
+fn retention(value: &Value) -> Reading<u32> {
+    let days = whole(0, 3653)(value)?;
+    if RETENTIONS.contains(&days) { Ok(days) } else { Err(format!("CloudWatch Logs takes only {RETENTIONS:?}")) }
 }

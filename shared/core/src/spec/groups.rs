@@ -7,7 +7,7 @@ use wildmatch::WildMatch;
 
 use super::fields::{Fields, Reading, choice, duration, flag, suggestion, text, text_like, whole};
 use super::{CpuNodes, Group, MAX_GROUP_SIZE, Sizes, syntax};
-use crate::catalog;
+use crate::catalog::{self, Catalog};
 use crate::kubernetes::{Taint, TaintEffect};
 use crate::names::{CPU_GROUP, GPU_RESOURCE};
 use crate::time::seconds;
@@ -42,6 +42,7 @@ enum Kind {
 
 pub(super) struct GroupReader<'a> {
     pub blocked: &'a [String],
+    pub catalog: &'a Catalog,
 }
 
 impl GroupReader<'_> {
@@ -108,6 +109,7 @@ impl GroupReader<'_> {
             sizes(fields, "", Sizes { min: 0, desired: 0, max: MAX_GROUP_SIZE }),
         );
         let group = Group {
+            disk_size: fields.get("disk_size", whole(20, 16_384)).unwrap_or(base.disk_size),
             labels: fields.string_map("labels", syntax::label),
             taints: fields
                 .items("taints", |taint, path| Fields::open(taint, path, fields.findings, read_taint)?)
@@ -192,7 +194,7 @@ impl GroupReader<'_> {
 
     fn instance_type(&self, name: &str, kind: Kind) -> Reading<String> {
         let name = name.to_lowercase();
-        let Some(found) = catalog::lookup(&name) else {
+        let Some(found) = self.catalog.get(&name) else {
             return Err(format!(
                 "{name:?} is not a known CPU or NVIDIA GPU instance type{}",
                 suggestion(&name, catalog::names())

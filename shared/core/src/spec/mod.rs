@@ -3,18 +3,20 @@
 //! A `Spec` serialises to the keys that users write, so its JSON is itself a valid spec.
 
 mod cluster;
+mod deployment;
 mod fields;
 mod groups;
 mod parse;
 mod policy;
 mod syntax;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
-pub use cluster::ClusterSettings;
-pub use parse::{Verdict, parse};
+pub use cluster::{Addon, ClusterSettings};
+pub use deployment::{Built, Ceilings};
+pub use parse::{Verdict, instance_types_named, parse, parse_with};
 use serde::{Deserialize, Serialize};
 
 use crate::kubernetes::{Labels, Taint};
@@ -24,6 +26,8 @@ use crate::units::{CapacityType, GpuCount};
 
 /// EKS's default quota of nodes in one managed node group.
 pub const MAX_GROUP_SIZE: u32 = 450;
+pub const GPU_DISK_GIB: u32 = 200;
+const CPU_DISK_GIB: u32 = 100;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
@@ -88,6 +92,8 @@ pub struct Group {
     pub desired_size: u32,
     pub max_size: u32,
     pub capacity_type: CapacityType,
+    #[serde(default = "gpu_disk_gib")]
+    pub disk_size: u32,
     pub labels: Labels,
     pub taints: Vec<Taint>,
     pub zones: Vec<String>,
@@ -106,6 +112,10 @@ pub struct Group {
     pub scale_down_after: Duration,
 }
 
+fn gpu_disk_gib() -> u32 {
+    GPU_DISK_GIB
+}
+
 impl Group {
     fn with_defaults(instance_types: Vec<String>, capacity_type: CapacityType, sizes: Sizes) -> Group {
         Group {
@@ -115,6 +125,7 @@ impl Group {
             desired_size: sizes.desired,
             max_size: sizes.max,
             capacity_type,
+            disk_size: GPU_DISK_GIB,
             labels: Labels::new(),
             taints: Vec::new(),
             zones: Vec::new(),
@@ -162,12 +173,16 @@ impl Spec {
         let cpu = self.cpu_nodes.as_ref().map(|cpu| {
             let sizes =
                 Sizes { min: cpu.cpu_node_min_size, desired: cpu.cpu_node_desired_size, max: cpu.cpu_node_max_size };
-            (
-                CPU_GROUP.to_owned(),
-                Group::with_defaults(cpu.cpu_node_instance_types.clone(), cpu.cpu_capacity_type, sizes),
-            )
+            let group = Group::with_defaults(cpu.cpu_node_instance_types.clone(), cpu.cpu_capacity_type, sizes);
+            (CPU_GROUP.to_owned(), Group { disk_size: CPU_DISK_GIB, ..group })
         });
         self.gpu_worker_groups.clone().into_iter().chain(cpu).collect()
+    }
+
+    pub fn instance_types(&self) -> Vec<String> {
+        let types: BTreeSet<_> =
+            self.groups().values().flat_map(|group| group.offers()).flat_map(|(_, types)| types).cloned().collect();
+        types.into_iter().collect()
     }
 
     /// The user's tags for everything that Spotfall creates.

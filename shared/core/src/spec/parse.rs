@@ -8,12 +8,16 @@ use serde_json::Value;
 use super::fields::{Fields, Findings, choice, flag, text, text_like, whole};
 use super::groups::{GroupReader, at_most};
 use super::{Finding, InterruptionHandling, Lifecycle, PolicyMode, Spec, cluster, policy, syntax};
+use crate::catalog::Catalog;
 use crate::names::is_cluster_name;
 use crate::units::GpuCount;
 
 /// AWS allows 50 on a resource, and Spotfall and EKS add their own.
 const MAX_TAGS: usize = 30;
 const MAX_SUBNETS: usize = 30;
+const MAX_TYPES_NAMED: usize = 1000;
+/// What `gpu_policy_mode: strict` blocks, as the Terraform module's policy does.
+const STRICT_BLOCKS: [&str; 4] = ["p3.2xlarge", "p3.8xlarge", "p3.16xlarge", "g5.48xlarge"];
 const MAX_SPEC_BYTES: usize = 64 * 1024;
 
 #[derive(Debug, Clone, Serialize)]
@@ -30,21 +34,37 @@ impl Verdict {
     }
 }
 
+/// With the built-in table of instance types.
 pub fn parse(document: &Value) -> Verdict {
+    parse_with(document, &Catalog::default())
+}
+
+/// What looks like an instance type in a document that has not been judged yet, for asking EC2 about.
+pub fn instance_types_named(document: &Value) -> BTreeSet<String> {
+    let groups = document["gpu_worker_groups"].as_object().into_iter().flat_map(|groups| groups.values());
+    let fields = groups.chain([document]).filter_map(Value::as_object).flatten();
+    let lists = fields
+        .filter(|(key, _)| key.ends_with("instance_types") && !key.starts_with("blocked"))
+        .filter_map(|(_, list)| list.as_array());
+    let names = lists.flatten().filter_map(Value::as_str).map(|name| name.trim().to_lowercase());
+    names.filter(|name| syntax::is_label_word(name)).take(MAX_TYPES_NAMED).collect()
+}
+
+pub fn parse_with(document: &Value, catalog: &Catalog) -> Verdict {
     let bytes = document.to_string().len();
     if bytes > MAX_SPEC_BYTES {
         return Verdict::refused("", format!("the spec is {bytes} bytes as JSON; the limit is {MAX_SPEC_BYTES}"));
     }
     let findings = Findings::default();
-    let spec = Fields::open(document, "", &findings, read);
+    let spec = Fields::open(document, "", &findings, |fields| read(fields, catalog));
     if let Some(spec) = spec.as_ref().filter(|_| findings.errors.borrow().is_empty()) {
-        policy::review(spec, &findings);
+        policy::review(spec, catalog, &findings);
     }
     let errors = findings.errors.into_inner();
     Verdict { spec: spec.filter(|_| errors.is_empty()), errors, warnings: findings.warnings.into_inner() }
 }
 
-fn read(fields: &Fields) -> Spec {
+fn read(fields: &Fields, catalog: &Catalog) -> Spec {
     const LIFECYCLES: [(&str, Lifecycle); 4] = [
         ("active", Lifecycle::Active),
         ("observe", Lifecycle::Observe),
@@ -65,7 +85,9 @@ fn read(fields: &Fields) -> Spec {
     let create_cluster = fields.get("create_cluster", flag).unwrap_or(true);
     let enable_gpu_nodes = fields.get("enable_gpu_nodes", flag).unwrap_or(true);
     let blocked = fields.list("blocked_instance_types", text).unwrap_or_default();
-    let groups = GroupReader { blocked: &blocked };
+    let gpu_policy_mode = fields.get("gpu_policy_mode", choice(&MODES)).unwrap_or(PolicyMode::Runtime);
+    let implied = STRICT_BLOCKS.into_iter().filter(|_| gpu_policy_mode == PolicyMode::Strict).map(str::to_owned);
+    let groups = GroupReader { blocked: &blocked.iter().cloned().chain(implied).collect::<Vec<_>>(), catalog };
     // Passing over a spending limit with a warning would cost real money.
     if fields.has("max_hourly_cost") {
         fields
@@ -86,7 +108,7 @@ fn read(fields: &Fields) -> Spec {
         worker_node_subnet_ids: fields.list("worker_node_subnet_ids", syntax::subnet_id).unwrap_or_default(),
         gpu_policy_max_per_group: gpus("gpu_policy_max_per_group", 8),
         gpu_policy_max_total: gpus("gpu_policy_max_total", 24),
-        gpu_policy_mode: fields.get("gpu_policy_mode", choice(&MODES)).unwrap_or(PolicyMode::Runtime),
+        gpu_policy_mode,
         gpu_policy_surge: gpus("gpu_policy_surge", 0),
         interruption_handling: fields
             .get("interruption_handling", choice(&HANDLINGS))

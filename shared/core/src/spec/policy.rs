@@ -3,17 +3,26 @@
 use serde_json::{Map, Value};
 
 use super::fields::{Fields, Findings};
-use super::{Group, InterruptionHandling, Lifecycle, PolicyMode, Spec, cluster};
+use super::{Group, InterruptionHandling, PolicyMode, Spec, cluster};
+use crate::catalog::Catalog;
+use crate::layout;
 use crate::time::minutes;
 use crate::units::GpuCount;
-use crate::{catalog, layout};
 
 const DEFAULT_NODE_GROUP_QUOTA: usize = 30;
+const STRICT_CPU_NODES: u32 = 20;
 
-pub(super) fn review(spec: &Spec, findings: &Findings) {
-    review_caps(spec, findings);
+pub(super) fn review(spec: &Spec, catalog: &Catalog, findings: &Findings) {
+    review_caps(spec, catalog, findings);
+    let cpu_nodes = spec.cpu_nodes.as_ref().map_or(0, |cpu| cpu.cpu_node_max_size);
+    if spec.gpu_policy_mode == PolicyMode::Strict && cpu_nodes > STRICT_CPU_NODES {
+        findings.error(
+            "cpu_node_max_size",
+            format!("is {cpu_nodes}, and gpu_policy_mode: strict allows {STRICT_CPU_NODES}"),
+        );
+    }
     review_support(spec, findings);
-    let pools = layout::most_pools(spec);
+    let pools = layout::most_pools(spec, catalog);
     if pools > DEFAULT_NODE_GROUP_QUOTA {
         findings.warn(
             "gpu_worker_groups",
@@ -22,14 +31,11 @@ pub(super) fn review(spec: &Spec, findings: &Findings) {
     }
 }
 
-fn gpus_per_node(group: &Group) -> impl Iterator<Item = (&str, GpuCount)> {
-    group
-        .offers()
-        .flat_map(|(_, types)| types)
-        .filter_map(|name| Some((name.as_str(), catalog::lookup(name)?.nvidia_gpus)))
+fn gpus_per_node<'a>(group: &'a Group, catalog: &'a Catalog) -> impl Iterator<Item = (&'a str, GpuCount)> {
+    group.offers().flat_map(|(_, types)| types).filter_map(|name| Some((name.as_str(), catalog.get(name)?.nvidia_gpus)))
 }
 
-fn review_caps(spec: &Spec, findings: &Findings) {
+fn review_caps(spec: &Spec, catalog: &Catalog, findings: &Findings) {
     let over = |path: &str, fact: String| match spec.gpu_policy_mode {
         PolicyMode::Strict => findings.error(path, format!("{fact}, which gpu_policy_mode: strict refuses")),
         PolicyMode::Runtime => findings.warn(path, format!("{fact}; growth will stop at the cap")),
@@ -38,7 +44,7 @@ fn review_caps(spec: &Spec, findings: &Findings) {
     let (mut potential_total, mut least_total) = (GpuCount::ZERO, GpuCount::ZERO);
     for (name, group) in &spec.gpu_worker_groups {
         let path = format!("gpu_worker_groups.{name}");
-        let counts = || gpus_per_node(group).map(|(_, gpus)| gpus);
+        let counts = || gpus_per_node(group, catalog).map(|(_, gpus)| gpus);
         let potential = counts().max().unwrap_or_default() * group.max_size;
         let least = counts().min().unwrap_or_default() * group.min_size;
         if least > group_cap {
@@ -52,7 +58,9 @@ fn review_caps(spec: &Spec, findings: &Findings) {
                 format!("could reach {potential}, above gpu_policy_max_per_group ({})", group_cap.0),
             );
         }
-        if let Some((instance_type, gpus)) = gpus_per_node(group).find(|(_, gpus)| *gpus > group_cap.min(total_cap)) {
+        if let Some((instance_type, gpus)) =
+            gpus_per_node(group, catalog).find(|(_, gpus)| *gpus > group_cap.min(total_cap))
+        {
             findings.warn(
                 &format!("{path}.instance_types"),
                 format!("one {instance_type} has {gpus}, more than the caps allow, so none will launch"),
@@ -77,14 +85,19 @@ fn review_caps(spec: &Spec, findings: &Findings) {
 fn review_support(spec: &Spec, findings: &Findings) {
     const INERT: &str = "has no effect in this release";
     if spec.create_cluster {
-        findings.warn("create_cluster", "this release only adopts clusters that exist; set it to false to use one");
+        if spec.cluster.enable_oidc_thumbprint_management {
+            findings.warn(
+                "enable_oidc_thumbprint_management",
+                "has no effect: IAM trusts EKS's issuers without a thumbprint",
+            );
+        }
+        if !spec.cluster.cluster_endpoint_public_access && !spec.cluster.public_access_cidrs.is_empty() {
+            findings.warn("public_access_cidrs", "has no effect while cluster_endpoint_public_access is false");
+        }
     } else {
         for key in changed_cluster_settings(spec) {
             findings.warn(&key, "has no effect on an adopted cluster");
         }
-    }
-    if spec.lifecycle == Lifecycle::Destroy {
-        findings.warn("lifecycle", "this release removes nothing on destroy, and treats it as paused");
     }
     if spec.pod_watch {
         findings.warn("pod_watch", INERT);

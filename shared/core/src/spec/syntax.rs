@@ -1,5 +1,7 @@
 //! What EKS, EC2 and Kubernetes allow in names, labels and tags. Refusing early beats a failed node group.
 
+use std::net::Ipv4Addr;
+
 use serde_json::Value;
 
 use super::fields::{Reading, text_like};
@@ -53,7 +55,10 @@ pub(super) fn is_tag_text(text: &str) -> bool {
 
 pub(super) fn tag(key: &str, value: &str) -> Reading<()> {
     let lower = key.to_lowercase();
-    if let Some(prefix) = ["aws:", "eks:", "spotfall:"].into_iter().find(|prefix| lower.starts_with(prefix)) {
+    if let Some(prefix) = ["aws:", "eks:", "spotfall:", "eks-cluster-", "ebs.csi.aws.com/"]
+        .into_iter()
+        .find(|prefix| lower.starts_with(prefix))
+    {
         return Err(format!("tags that start with {prefix} are reserved"));
     }
     if !(1..=128).contains(&key.chars().count()) || !is_tag_text(key) || !is_tag_text(value) {
@@ -76,4 +81,15 @@ pub(super) fn is_id(prefix: &str, id: &str) -> bool {
 /// A Region or a zone.
 pub(super) fn is_place(name: &str) -> bool {
     is_label_word(name) && name.matches('-').count() >= 2 && !name.contains(|c: char| c.is_uppercase())
+}
+
+pub(super) fn is_cidr(range: &str) -> bool {
+    range.split_once('/').is_some_and(|(address, bits)| {
+        address.parse::<Ipv4Addr>().is_ok() && bits.parse::<u8>().is_ok_and(|bits| bits <= 32)
+    })
+}
+
+/// Not a session's ARN, which `sts get-caller-identity` prints and access entries refuse.
+pub(super) fn is_principal(arn: &str) -> bool {
+    matches!(arn.splitn(6, ':').collect::<Vec<_>>()[..], ["arn", _, "iam", "", account, name] if account.len() == 12 && (name.starts_with("role/") || name.starts_with("user/")))
 }

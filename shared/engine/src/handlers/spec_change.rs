@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{dead_letter, pass_over, wake};
 use crate::admission::admit;
 use crate::events::{self, Event};
-use crate::ports::{Queue, Specs, Table};
+use crate::ports::{Ec2, Queue, Specs, Table};
 use crate::store::Store;
 use crate::{Context, Outcome};
 
@@ -16,6 +16,7 @@ pub struct SpecChange<'a> {
     pub context: Context<'a>,
     pub specs: &'a dyn Specs,
     pub table: &'a dyn Table,
+    pub ec2: &'a dyn Ec2,
 }
 
 impl SpecChange<'_> {
@@ -42,7 +43,7 @@ impl SpecChange<'_> {
     }
 
     async fn admit_and_wake(&self, cluster: &str) -> Outcome<()> {
-        if admit(self.context, self.specs, Store { table: self.table, cluster }).await?.is_some() {
+        if admit(self.context, self.specs, self.ec2, Store { table: self.table, cluster }).await?.is_some() {
             futures::try_join!(
                 wake(self.context, Queue::Provision, cluster),
                 wake(self.context, Queue::Reconcile, cluster)

@@ -3,6 +3,7 @@
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use spotfall_core::action::PoolChange;
+use spotfall_core::catalog::InstanceType;
 use spotfall_core::snapshot::{LaunchFailure, ScalingGroup};
 use spotfall_core::units::InstanceId;
 
@@ -38,6 +39,9 @@ pub struct Subnet {
 pub struct LaunchTemplate {
     pub name: String,
     pub disk_gib: u32,
+    /// Any here displace the one that EKS would add.
+    #[serde(default)]
+    pub security_groups: Vec<String>,
     /// For the template, and for the instances and volumes that it launches.
     pub tags: Tags,
 }
@@ -49,10 +53,20 @@ pub trait Ec2 {
     async fn terminate(&self, id: &InstanceId) -> Outcome<()>;
     /// Ids that EC2 does not know are left out.
     async fn subnets(&self, ids: &[String]) -> Outcome<Vec<Subnet>>;
+    /// Types that EC2 does not know, or that Spotfall has no image for, are left out. Prices are left empty.
+    async fn instance_types(&self, names: &[String]) -> Outcome<Vec<InstanceType>>;
     /// Pairs of zone and instance type.
     async fn offerings(&self, instance_types: &[String]) -> Outcome<Vec<(String, String)>>;
     /// The tags of the template with this name, if there is one.
     async fn launch_template_tags(&self, name: &str) -> Outcome<Option<Tags>>;
     async fn create_launch_template(&self, template: &LaunchTemplate) -> Outcome<()>;
     async fn delete_launch_template(&self, name: &str) -> Outcome<()>;
+}
+
+/// In dollars an hour, for Linux in the deployment's Region.
+#[async_trait(?Send)]
+pub trait Prices {
+    async fn on_demand(&self, instance_type: &str) -> Outcome<Option<f64>>;
+    /// Zone, instance type and price.
+    async fn spot(&self, instance_types: &[String]) -> Outcome<Vec<(String, String, f64)>>;
 }

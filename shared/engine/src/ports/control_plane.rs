@@ -1,12 +1,13 @@
 //! EKS and CloudFormation.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use spotfall_core::foundation::Foundation;
 use spotfall_core::kubernetes::{Labels, Taint};
 use spotfall_core::units::{CapacityType, PoolName};
+use spotfall_core::version::Version;
 
 use super::Endpoint;
 use crate::{Outcome, Tags};
@@ -18,11 +19,88 @@ pub struct Cluster {
     pub tags: Tags,
     /// Absent until the control plane is up.
     pub endpoint: Option<Endpoint>,
-    pub public_endpoint: bool,
+    pub version: Version,
+    pub config: ClusterConfig,
     pub takes_access_entries: bool,
     pub ipv6: bool,
     pub vpc_id: String,
-    pub subnets: Vec<String>,
+    /// The one that EKS makes.
+    pub security_group: Option<String>,
+    pub oidc_issuer: Option<String>,
+    pub kms_key: Option<String>,
+}
+
+/// What can be changed in place.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct ClusterConfig {
+    pub subnets: BTreeSet<String>,
+    pub private_endpoint: bool,
+    pub public_endpoint: bool,
+    pub public_cidrs: BTreeSet<String>,
+    pub log_types: BTreeSet<String>,
+}
+
+impl ClusterConfig {
+    pub const LOG_TYPES: [&str; 5] = ["api", "audit", "authenticator", "controllerManager", "scheduler"];
+}
+
+/// Always with access entries alone, no rights for its creator, and no add-on installed.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NewCluster {
+    pub version: Version,
+    pub role: String,
+    pub security_group: String,
+    pub kms_key: String,
+    pub config: ClusterConfig,
+    pub tags: Tags,
+}
+
+/// EKS takes one kind of change at a time.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClusterChange {
+    /// The private endpoint is turned on with it.
+    Endpoint {
+        public: bool,
+        cidrs: BTreeSet<String>,
+    },
+    Subnets {
+        subnets: BTreeSet<String>,
+        security_group: String,
+    },
+    Logs(BTreeSet<String>),
+    Version(Version),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum AddonStatus {
+    Busy,
+    Active,
+    /// Installed, and short of replicas. It may be changed.
+    Degraded,
+    CreateFailed,
+    UpdateFailed,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct InstalledAddon {
+    pub name: String,
+    pub status: AddonStatus,
+    pub version: String,
+    pub configuration: Option<String>,
+    pub tags: Tags,
+    pub health_issues: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AddonRequest {
+    pub name: String,
+    pub version: String,
+    pub configuration: Option<String>,
+    pub resolve_conflicts: String,
+    /// A service account, and the role that Pod Identity gives it.
+    pub identity: Option<(String, String)>,
+    pub tags: Tags,
 }
 
 /// What a role may do in Kubernetes.
@@ -48,6 +126,7 @@ pub enum NodeGroupStatus {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct NodeGroup {
+    pub arn: String,
     pub name: PoolName,
     pub status: NodeGroupStatus,
     pub capacity_type: CapacityType,
@@ -79,6 +158,19 @@ pub struct NewNodeGroup {
 #[async_trait(?Send)]
 pub trait Eks {
     async fn cluster(&self, cluster: &str) -> Outcome<Option<Cluster>>;
+    /// The versions that a cluster can be created at or upgraded to, and the default.
+    async fn versions(&self) -> Outcome<(Vec<Version>, Version)>;
+    async fn create_cluster(&self, cluster: &str, new: &NewCluster) -> Outcome<()>;
+    async fn change_cluster(&self, cluster: &str, change: &ClusterChange) -> Outcome<()>;
+    async fn delete_cluster(&self, cluster: &str) -> Outcome<()>;
+    async fn add_tags(&self, arn: &str, tags: &Tags) -> Outcome<()>;
+    async fn addons(&self, cluster: &str) -> Outcome<Vec<InstalledAddon>>;
+    async fn default_addon_version(&self, addon: &str, version: Version) -> Outcome<Option<String>>;
+    async fn create_addon(&self, cluster: &str, addon: &AddonRequest) -> Outcome<()>;
+    async fn update_addon(&self, cluster: &str, addon: &AddonRequest) -> Outcome<()>;
+    async fn delete_addon(&self, cluster: &str, addon: &str) -> Outcome<()>;
+    /// Deletes the principal's access entry, if it has one that carries these tags.
+    async fn revoke(&self, cluster: &str, principal: &str, tags: &Tags) -> Outcome<()>;
     /// Does nothing if the role has this access already.
     async fn grant(&self, cluster: &str, role: &str, access: &Access, tags: &Tags) -> Outcome<()>;
     async fn node_groups(&self, cluster: &str, name_prefix: &str) -> Outcome<Vec<NodeGroup>>;
@@ -97,6 +189,8 @@ pub trait Eks {
 pub enum StackState {
     Busy,
     Ready,
+    /// As it was before an update that failed.
+    RolledBack(String),
     /// It never came up, and can only be deleted.
     CreateFailed(String),
     /// A person has to look at it.

@@ -23,6 +23,13 @@ pub struct DaemonSet {
     pub requirements: Requirements,
 }
 
+#[derive(Debug, Clone)]
+pub struct Deployment {
+    pub namespace: String,
+    pub name: String,
+    pub images: Vec<String>,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Eviction {
     /// The pod is going, or had gone.
@@ -49,6 +56,10 @@ pub trait Kubernetes {
     async fn set_cordon(&self, node: &str, cordoned: bool) -> Outcome<()>;
     async fn evict(&self, pod: &PodRef) -> Outcome<Eviction>;
     async fn daemon_sets(&self) -> Outcome<Vec<DaemonSet>>;
+    /// Those that have replicas.
+    async fn deployments(&self) -> Outcome<Vec<Deployment>>;
     /// Server-side apply.
     async fn apply(&self, manifest: &Value) -> Outcome<()>;
+    /// Deletes the object that the manifest names, if it is there.
+    async fn delete(&self, manifest: &Value) -> Outcome<()>;
 }

@@ -5,9 +5,12 @@ mod control_plane;
 mod kubernetes;
 mod storage;
 
-pub use compute::{AutoScaling, Ec2, LaunchTemplate, RunningInstance, Subnet};
-pub use control_plane::{Access, Cluster, Eks, NewNodeGroup, NodeGroup, NodeGroupStatus, Stack, StackState, Stacks};
-pub use kubernetes::{Connector, DaemonSet, Endpoint, Eviction, Kubernetes, Tokens};
+pub use compute::{AutoScaling, Ec2, LaunchTemplate, Prices, RunningInstance, Subnet};
+pub use control_plane::{
+    Access, AddonRequest, AddonStatus, Cluster, ClusterChange, ClusterConfig, Eks, InstalledAddon, NewCluster,
+    NewNodeGroup, NodeGroup, NodeGroupStatus, Stack, StackState, Stacks,
+};
+pub use kubernetes::{Connector, DaemonSet, Deployment, Endpoint, Eviction, Kubernetes, Tokens};
 use spotfall_core::time::Timestamp;
 pub use storage::{Expect, Item, Key, Queue, Queues, Specs, Table};
 

@@ -1,48 +1,95 @@
 //! Keeps the cluster's CloudFormation stack in step with what `spotfall_core::foundation` renders.
 
-use spotfall_core::foundation::{NODE_ROLE_OUTPUT, render};
+use std::collections::BTreeMap;
+
+use serde_json::json;
+use spotfall_core::foundation::{Surroundings, render};
 use spotfall_core::names::fingerprint;
 
+use super::preflight::Site;
+use super::report::Step;
 use super::{Halt, Run};
-use crate::ports::StackState;
+use crate::ports::{Cluster, Stack, StackState};
 
 /// A fingerprint of the template and tags that the stack was last given.
 const CONTENT_TAG: &str = "spotfall:content";
+const SUBJECT: &str = "foundation";
+
+pub(super) struct BuiltFoundation {
+    stack_name: String,
+    pub outputs: BTreeMap<String, String>,
+}
+
+impl BuiltFoundation {
+    /// An output that is not there yet comes with the update that is under way.
+    pub fn output(&self, name: &str) -> Result<String, Halt> {
+        self.outputs.get(name).cloned().ok_or_else(|| Halt::FoundationBusy { stack: self.stack_name.clone() })
+    }
+}
 
 impl Run<'_> {
-    /// Returns the node role's ARN.
-    pub(super) async fn ensure_foundation(&self) -> Result<String, Halt> {
+    /// Once the stack exists, an update of it holds up only the steps that need what it adds.
+    pub(super) async fn ensure_foundation(
+        &mut self,
+        site: &Site,
+        cluster: Option<&Cluster>,
+    ) -> Result<BuiltFoundation, Halt> {
         let (stacks, deployment) = (self.ports.stacks, self.ports.context.deployment);
-        let foundation = render(&deployment.name, &deployment.region, self.store.cluster);
+        let around = Surroundings {
+            deployment: &deployment.name,
+            region: &deployment.region,
+            permissions_boundary: Some(&self.ports.settings.permissions_boundary),
+            vpc_id: Some(&site.vpc_id),
+            function_security_groups: if site.functions_in_vpc { &deployment.security_groups } else { &[] },
+            oidc_issuer: cluster.and_then(|cluster| cluster.oidc_issuer.as_deref()),
+        };
+        let foundation = render(self.spec, around);
         let name = || foundation.stack_name.clone();
-        let content = fingerprint(&[&foundation.template.to_string(), &serde_json::json!(self.tags).to_string()]);
+        let busy = Halt::FoundationBusy { stack: name() };
+        let content = fingerprint(&[&foundation.template.to_string(), &json!(self.tags).to_string()]);
         let mut tags = self.tags.clone();
         tags.insert(CONTENT_TAG.to_owned(), content.clone());
 
-        let Some(mut stack) = stacks.describe(&foundation.stack_name).await? else {
+        let Some(stack) = self.own_stack(&foundation.stack_name).await? else {
+            self.may_attempt(SUBJECT, &content, false).await?;
             stacks.create(&foundation, &tags).await?;
-            return Err(Halt::FoundationBusy { stack: name() });
+            return Err(busy);
         };
-        if !self.is_ours(&stack.tags) {
-            return Err(Halt::NameTaken { what: format!("the CloudFormation stack {}", name()) });
-        }
-        match stack.state {
-            StackState::Busy => Err(Halt::FoundationBusy { stack: name() }),
-            StackState::Stuck(cause) => Err(Halt::FoundationFailed { stack: name(), cause }),
+        let rolled_back = matches!(stack.state, StackState::RolledBack(_));
+        let update = match stack.state {
             StackState::CreateFailed(cause) => {
-                stacks.delete(&foundation.stack_name).await?;
+                // It stays for a while, so that its events can be read.
+                if self.may_attempt(SUBJECT, &content, true).await? {
+                    stacks.delete(&foundation.stack_name).await?;
+                }
+                return Err(Halt::FoundationFailed { stack: name(), cause });
+            }
+            StackState::Busy => Err(busy),
+            StackState::Ready | StackState::RolledBack(_) if stack.tags.get(CONTENT_TAG) == Some(&content) => Ok(()),
+            StackState::Ready | StackState::RolledBack(_)
+                if self.may_attempt(SUBJECT, &content, rolled_back).await? =>
+            {
+                stacks.update(&foundation, &tags).await.map_err(Halt::from).and(Err(busy))
+            }
+            StackState::Stuck(cause) | StackState::RolledBack(cause) => {
                 Err(Halt::FoundationFailed { stack: name(), cause })
             }
-            StackState::Ready => {
-                // The node role is there whatever becomes of an update, so the pools need not wait for one.
-                if stack.tags.get(CONTENT_TAG) != Some(&content) {
-                    stacks.update(&foundation, &tags).await?;
-                }
-                stack.outputs.remove(NODE_ROLE_OUTPUT).ok_or_else(|| Halt::FoundationFailed {
-                    stack: name(),
-                    cause: format!("without its {NODE_ROLE_OUTPUT} output"),
-                })
+            StackState::Ready => Err(busy),
+        };
+        // A cluster must not be created from outputs that are about to change.
+        if stack.outputs.is_empty() || cluster.is_none() {
+            update.clone()?;
+        }
+        self.report.note(Step::Foundation, update);
+        Ok(BuiltFoundation { stack_name: name(), outputs: stack.outputs })
+    }
+
+    pub(super) async fn own_stack(&self, name: &str) -> Result<Option<Stack>, Halt> {
+        match self.ports.stacks.describe(name).await? {
+            Some(stack) if !self.is_ours(&stack.tags) => {
+                Err(Halt::NameTaken { what: format!("the CloudFormation stack {name}") })
             }
+            found => Ok(found),
         }
     }
 }

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use spotfall_core::layout::LayoutError;
 use spotfall_core::names::MANAGED_BY_TAG;
+use spotfall_core::spec::Finding;
 use spotfall_core::time::minutes;
 use spotfall_core::units::PoolName;
+use spotfall_core::version::Version;
 
 use super::POLL;
 use crate::status::Phase;
@@ -15,8 +17,42 @@ use crate::{Fault, FaultKind};
 pub enum Halt {
     #[error("lifecycle is not active, so nothing is changed")]
     NotActive,
-    #[error("this release does not create clusters; set create_cluster to false to adopt one that exists")]
-    CreationUnsupported,
+    #[error("a cluster of this name exists, and Spotfall did not create it; set create_cluster to false to adopt it")]
+    ClusterExists,
+    #[error("{0}")]
+    CannotChange(Finding),
+    #[error(
+        "there are no subnets to build in; set worker_node_subnet_ids, or deploy with CreateNetwork=true or SubnetIds"
+    )]
+    NoNetwork,
+    #[error(
+        "control_plane_subnet_ids: EKS needs subnets in two zones or more, and in the same zones for as long as the cluster lives"
+    )]
+    ControlPlaneZones,
+    #[error("the functions could not reach this cluster's endpoint: {0}")]
+    Unreachable(&'static str),
+    #[error("kubernetes_version: EKS does not offer {wanted}; it offers {offered}")]
+    NoSuchVersion { wanted: Version, offered: String },
+    #[error("waiting for EKS to {0}")]
+    ClusterBusy(String),
+    #[error("EKS took the request to {0}, but has not done it; `aws eks list-updates` and `describe-update` say why")]
+    UpdateFailed(String),
+    #[error("the cluster is FAILED; set lifecycle to destroy, and then to active")]
+    ClusterFailed,
+    #[error("eks_addons: EKS has no add-on {addon} for {version}")]
+    NoSuchAddon { addon: String, version: Version },
+    #[error("waiting for the add-on {0}")]
+    AddonBusy(String),
+    #[error("the add-on {addon} is not healthy ({issues})")]
+    AddonFailed { addon: String, issues: String },
+    #[error("waiting for the CPU group's first node")]
+    NoNodesYet,
+    #[error("removing {0}")]
+    Destroying(String),
+    #[error("the cluster has node groups that Spotfall did not make ({0}); delete them, and the rest will follow")]
+    ForeignNodeGroups(String),
+    #[error("all that Spotfall made is removed")]
+    Destroyed,
     #[error("there is no EKS cluster of this name in {region}")]
     NoCluster { region: String },
     #[error(
@@ -31,13 +67,15 @@ pub enum Halt {
     Ipv6,
     #[error("the cluster is {status}")]
     ClusterNotUp { status: String },
-    #[error("{field}: {id} is not in the cluster's VPC, {vpc_id}")]
+    #[error("{field}: {id} is not in {vpc_id}")]
     WrongNetwork { field: &'static str, id: String, vpc_id: String },
     #[error(transparent)]
     Layout(#[from] LayoutError),
     #[error("waiting for the CloudFormation stack {stack}")]
     FoundationBusy { stack: String },
-    #[error("the CloudFormation stack {stack} is {cause}; its events say why")]
+    #[error(
+        "the CloudFormation stack {stack} is {cause}; its events say why, and a common cause is a log group left by an earlier cluster of this name"
+    )]
     FoundationFailed { stack: String, cause: String },
     #[error("{what} exists, but is not tagged as this deployment's; remove it or rename the group")]
     NameTaken { what: String },
@@ -64,7 +102,7 @@ impl Halt {
         let advice = if public_endpoint {
             "check that its public access CIDRs admit the functions"
         } else {
-            "its endpoint is private, so deploy with SubnetIds and SecurityGroupIds that can reach it on port 443"
+            "its endpoint is private, so the functions need SubnetIds in its VPC, and SecurityGroupIds that it admits on port 443"
         };
         match fault.kind {
             FaultKind::Denied => Halt::AccessPending(fault),
@@ -77,7 +115,22 @@ impl Halt {
     pub fn code(&self) -> &'static str {
         match self {
             Halt::NotActive => "not_active",
-            Halt::CreationUnsupported => "creation_unsupported",
+            Halt::ClusterExists => "cluster_exists",
+            Halt::CannotChange(_) => "cannot_change",
+            Halt::NoNetwork => "no_network",
+            Halt::ControlPlaneZones => "control_plane_zones",
+            Halt::Unreachable(_) => "unreachable_endpoint",
+            Halt::NoSuchVersion { .. } => "no_such_version",
+            Halt::ClusterBusy(_) => "cluster_busy",
+            Halt::UpdateFailed(_) => "update_failed",
+            Halt::ClusterFailed => "cluster_failed",
+            Halt::NoSuchAddon { .. } => "no_such_addon",
+            Halt::AddonBusy(_) => "addon_busy",
+            Halt::AddonFailed { .. } => "addon_failed",
+            Halt::NoNodesYet => "no_nodes_yet",
+            Halt::Destroying(_) => "destroying",
+            Halt::ForeignNodeGroups(_) => "foreign_node_groups",
+            Halt::Destroyed => "destroyed",
             Halt::NoCluster { .. } => "no_cluster",
             Halt::NotTagged { .. } => "not_tagged",
             Halt::NoAccessEntries { .. } => "no_access_entries",
@@ -101,6 +154,9 @@ impl Halt {
     pub(super) fn phase(&self) -> Phase {
         match self {
             Halt::NotActive => Phase::Paused,
+            Halt::Destroying(_) => Phase::Destroying,
+            Halt::Destroyed => Phase::Destroyed,
+            Halt::ClusterBusy(_) | Halt::AddonBusy(_) | Halt::NoNodesYet => Phase::InProgress,
             Halt::FoundationBusy { .. }
             | Halt::AccessPending(_)
             | Halt::PoolsBusy { .. }
@@ -114,9 +170,9 @@ impl Halt {
     /// `None` leaves the next try to the sweep.
     pub(super) fn retry_after(&self) -> Option<Duration> {
         match self {
-            Halt::NotActive | Halt::CreationUnsupported | Halt::Ipv6 | Halt::FoundationFailed { .. } => None,
-            Halt::PoolsRetiring { .. } | Halt::ClusterNotUp { .. } => Some(minutes(1)),
-            _ if self.phase() == Phase::InProgress => Some(POLL),
+            Halt::NotActive | Halt::Destroyed | Halt::Ipv6 | Halt::FoundationFailed { .. } => None,
+            Halt::PoolsRetiring { .. } => Some(POLL * 3),
+            _ if matches!(self.phase(), Phase::InProgress | Phase::Destroying) => Some(POLL),
             // Someone is probably following the status message, and waiting to see it clear.
             _ => Some(minutes(1)),
         }

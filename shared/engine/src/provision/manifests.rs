@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use spotfall_core::names::NODE_KIND_LABEL;
 use spotfall_core::pool::Pool;
 
-use crate::ports::DaemonSet;
+use crate::ports::{DaemonSet, Deployment};
 
 /// The Kubernetes group of the reconcile function's access entry.
 pub const RECONCILE_GROUP: &str = "spotfall:reconcile";
@@ -79,6 +79,22 @@ pub(super) fn device_plugin(installed: &[DaemonSet], pools: &[Pool], image: &str
     }))
 }
 
+/// Everything that Spotfall may have applied, named well enough to delete.
+pub(super) fn all_installed() -> Vec<Value> {
+    let plugin = json!({ "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": { "name": PLUGIN_NAME, "namespace": "kube-system" } });
+    reconcile_rbac().into_iter().chain([plugin]).collect()
+}
+
+pub(super) fn rival_warning(deployment: &Deployment) -> Option<String> {
+    let rival = ["karpenter", "cluster-autoscaler"]
+        .into_iter()
+        .find(|rival| deployment.images.iter().any(|image| image.contains(rival)))?;
+    let (namespace, name) = (&deployment.namespace, &deployment.name);
+    Some(format!(
+        "{namespace}/{name} runs {rival}, which may also buy nodes for the same pods, outside Spotfall's caps; keep its nodes from matching them"
+    ))
+}
+
 fn serves(daemon_set: &DaemonSet, pool: &Pool) -> bool {
     // The plugin's image also runs feature discovery and the MPS daemon, neither of which advertises GPUs.
     let by_image = daemon_set.images.iter().any(|image| image.contains("nvidia/k8s-device-plugin"));
@@ -96,9 +112,11 @@ fn serves(daemon_set: &DaemonSet, pool: &Pool) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use spotfall_core::catalog::Catalog;
     use spotfall_core::kubernetes::{Requirement, Requirements, Toleration};
-    use spotfall_core::layout::{self, Network, Zone};
+    use spotfall_core::layout::{self, Ground, Network, Zone};
     use spotfall_core::time::Timestamp;
+    use spotfall_core::version::Version;
 
     use super::*;
 
@@ -108,7 +126,9 @@ mod tests {
                 .spec
                 .unwrap();
         let zone = Zone { subnets: ["subnet-1".to_owned()].into(), instance_types: ["g4dn.xlarge".to_owned()].into() };
-        layout::pools(&spec, &Network::from([("us-east-1a".to_owned(), zone)]), Timestamp(0)).unwrap()
+        let network = &Network::from([("us-east-1a".to_owned(), zone)]);
+        layout::pools(&spec, Ground { network, catalog: &Catalog::default(), version: Version(34), now: Timestamp(0) })
+            .unwrap()
     }
 
     fn installed(selector: &[(&str, &str)]) -> [DaemonSet; 1] {

@@ -1,10 +1,15 @@
 //! Makes what a spec calls for. Every step looks before it acts, so a run can stop anywhere and start again.
 
-mod adoption;
+mod access;
+mod addons;
+mod cluster;
+mod destroy;
 mod foundation;
 mod halt;
 mod manifests;
 mod pools;
+mod preflight;
+mod report;
 
 use std::time::Duration;
 
@@ -12,26 +17,31 @@ use aws_lambda_events::sqs::SqsBatchResponse;
 pub use halt::Halt;
 pub use manifests::RECONCILE_GROUP;
 use serde_json::Value;
-use spotfall_core::pool::Pool;
+use spotfall_core::foundation::{NODE_ROLE, NODE_SECURITY_GROUP};
+use spotfall_core::layout;
 use spotfall_core::spec::{Lifecycle, Spec};
-use spotfall_core::time::{Timestamp, seconds};
+use spotfall_core::time::{Timestamp, minutes, seconds};
 
+use self::pools::NodeSetup;
+use self::report::{Report, Step};
 use crate::admission::admit;
 use crate::handlers::wake;
-use crate::ports::{Access, AutoScaling, Cluster, Connector, Ec2, Eks, Endpoint, Queue, Specs, Stacks, Table};
-use crate::status::{self, Phase, ProvisioningStatus};
-use crate::store::{INVENTORY, Inventory, Store, Stored};
+use crate::ports::{AutoScaling, Connector, Ec2, Eks, Prices, Queue, Specs, Stacks, Table};
+use crate::status;
+use crate::store::{Attempt, INVENTORY, Inventory, Store, Stored};
 use crate::worker::Worker;
 use crate::{Context, Outcome, Tags};
 
 /// The function's timeout of 90 s, and time for a call that it left in flight to land.
 pub const LEASE: Duration = seconds(95);
 const POLL: Duration = seconds(10);
+const RETRY_FAILED_UPDATE: Duration = minutes(15);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Settings {
     pub provision_role: String,
     pub reconcile_role: String,
+    pub permissions_boundary: String,
     pub device_plugin_image: String,
 }
 
@@ -42,6 +52,7 @@ pub struct Provision<'a> {
     pub table: &'a dyn Table,
     pub eks: &'a dyn Eks,
     pub ec2: &'a dyn Ec2,
+    pub prices: &'a dyn Prices,
     pub auto_scaling: &'a dyn AutoScaling,
     pub stacks: &'a dyn Stacks,
     pub kubernetes: &'a dyn Connector,
@@ -60,27 +71,30 @@ impl Provision<'_> {
     }
 
     async fn run(&self, store: Store<'_>) -> Outcome<Option<Timestamp>> {
-        let Some(spec) = admit(self.context, self.specs, store).await? else { return Ok(None) };
+        let Some(spec) = admit(self.context, self.specs, self.ec2, store).await? else { return Ok(None) };
         let inventory = store.read_or_default::<Inventory>(INVENTORY).await?;
         let first_revision = inventory.revision.clone();
         let mut tags = spec.resource_tags();
         tags.extend(self.context.deployment.tags_for(store.cluster));
-        let mut run = Run { ports: self, store, spec: &spec, tags, inventory };
-        let halt = run.converge().await.err();
-
-        let report = ProvisioningStatus {
-            phase: halt.as_ref().map_or(Phase::Ready, Halt::phase),
-            reason: halt.as_ref().map(|halt| halt.code().to_owned()),
-            message: halt.as_ref().map(Halt::to_string),
-            pools: run.inventory.value.pools.iter().map(|pool| (pool.name.clone(), pool.state)).collect(),
+        let mut run = Run { ports: self, store, spec: &spec, tags, inventory, report: Report::default() };
+        let stopped_by = match spec.lifecycle {
+            Lifecycle::Active => run.converge().await.err(),
+            Lifecycle::Destroy => Some(run.destroy().await.err().unwrap_or(Halt::Destroyed)),
+            Lifecycle::Observe | Lifecycle::Paused => Some(Halt::NotActive),
         };
-        tracing::info!(phase = ?report.phase, detail = report.message, "provisioning");
+
         let now = self.context.clock.now();
-        status::update(store, now, |status| status.provisioning = Some(report.clone())).await?;
-        if run.inventory.revision != first_revision {
+        let Run { report, inventory, .. } = run;
+        let halts: Vec<_> = stopped_by.iter().chain(report.halts()).collect();
+        halts.iter().for_each(|halt| tracing::info!(reason = halt.code(), %halt));
+        status::update(store, now, |status| {
+            status.provisioning = Some(report.status(&halts, &inventory.value, status.provisioning.take()))
+        })
+        .await?;
+        if inventory.revision != first_revision {
             wake(self.context, Queue::Reconcile, store.cluster).await?;
         }
-        Ok(halt.and_then(|halt| halt.retry_after()).map(|delay| now + delay))
+        Ok(halts.iter().filter_map(|halt| halt.retry_after()).min().map(|delay| now + delay))
     }
 }
 
@@ -92,36 +106,46 @@ struct Run<'a> {
     /// For everything that the run creates.
     tags: Tags,
     inventory: Stored<Inventory>,
+    report: Report,
 }
 
 impl Run<'_> {
+    /// An error stops the run. A step that later ones can do without only notes its trouble in the report.
     async fn converge(&mut self) -> Result<(), Halt> {
-        if self.spec.lifecycle != Lifecycle::Active {
-            return Err(Halt::NotActive);
-        }
-        let (cluster, endpoint) = self.adopt().await?;
-        let wanted = self.lay_out(&cluster).await?;
-        let node_role = self.ensure_foundation().await?;
-        self.prepare_kubernetes(&cluster, &endpoint, &wanted).await?;
-        self.converge_pools(wanted, &node_role).await
-    }
+        let checked = self.preflight().await;
+        let (found, site) = self.report.require(Step::Preflight, checked)?;
+        let wanted = self
+            .report
+            .require(Step::Preflight, layout::pools(self.spec, site.ground(self.now())).map_err(Halt::from))?;
 
-    async fn prepare_kubernetes(&self, cluster: &Cluster, endpoint: &Endpoint, pools: &[Pool]) -> Result<(), Halt> {
-        let Provision { eks, settings, .. } = self.ports;
-        // Only a cluster administrator may hand out RBAC.
-        eks.grant(self.store.cluster, &settings.provision_role, &Access::ClusterAdmin, &self.tags).await?;
-        eks.grant(self.store.cluster, &settings.reconcile_role, &Access::Group(RECONCILE_GROUP.to_owned()), &self.tags)
-            .await?;
-        let installed = async {
-            let kubernetes = self.ports.kubernetes.connect(self.store.cluster, endpoint).await?;
-            let plugin =
-                manifests::device_plugin(&kubernetes.daemon_sets().await?, pools, &settings.device_plugin_image);
-            for manifest in manifests::reconcile_rbac().iter().chain(&plugin) {
-                kubernetes.apply(manifest).await?;
-            }
-            Ok(())
-        };
-        installed.await.map_err(|fault| Halt::of_kubernetes(fault, cluster.public_endpoint))
+        let built = self.ensure_foundation(&site, found.as_ref()).await;
+        let foundation = self.report.require(Step::Foundation, built)?;
+        let running = self.ensure_cluster(found, &site, &foundation).await;
+        let (cluster, endpoint) = self.report.require(Step::Cluster, running)?;
+        self.report.describe(self.ports.context.deployment, self.store.cluster, &cluster, &foundation);
+        let configured = self.configure_cluster(&cluster, &site, &foundation).await;
+        self.report.note(Step::Cluster, configured);
+
+        let prepared = self.prepare_access(&cluster, &endpoint, &wanted).await;
+        self.report.require(Step::Access, prepared)?;
+        let networked = self.converge_addons(&cluster, &foundation, addons::Stage::BeforeNodes).await;
+        self.report.require(Step::Addons, networked)?;
+
+        // Without a group of our own, EKS adds the cluster's by itself.
+        let own_group = foundation.outputs.get(NODE_SECURITY_GROUP).cloned();
+        let security_groups =
+            own_group.map(|own| cluster.security_group.iter().cloned().chain([own]).collect()).unwrap_or_default();
+        let nodes = NodeSetup { role: foundation.output(NODE_ROLE)?, security_groups };
+        let pooled = self.converge_pools(site.ground(self.now()), wanted, &nodes).await;
+        self.report.note(Step::Pools, pooled);
+        self.report.monthly_cost =
+            self.report.sizes.as_ref().map(|sizes| site.prices.monthly_cost(sizes, self.spec.create_cluster));
+
+        let completed = self.converge_addons(&cluster, &foundation, addons::Stage::AfterNodes).await;
+        self.report.note(Step::Addons, completed);
+        let upgraded = self.upgrade(&cluster).await;
+        self.report.note(Step::Version, upgraded);
+        Ok(())
     }
 
     async fn record(&mut self, change: impl FnOnce(&mut Inventory)) -> Outcome<()> {
@@ -130,7 +154,30 @@ impl Run<'_> {
         self.store.replace(INVENTORY, &mut self.inventory, inventory).await
     }
 
+    /// Whether to send an update now. The same one is sent again after a failure, but not at once.
+    async fn may_attempt(&mut self, subject: &str, content: &str, last_failed: bool) -> Outcome<bool> {
+        let now = self.now();
+        let last = self.inventory.value.attempts.get(subject);
+        if last_failed && last.is_some_and(|last| last.content == content && now.since(last.at) < RETRY_FAILED_UPDATE) {
+            return Ok(false);
+        }
+        self.record(|inventory| {
+            inventory.attempts.extend([(subject.to_owned(), Attempt { content: content.to_owned(), at: now })])
+        })
+        .await?;
+        Ok(true)
+    }
+
     fn is_ours(&self, tags: &Tags) -> bool {
         self.ports.context.deployment.cluster_of(tags) == Some(self.store.cluster)
     }
+
+    fn now(&self) -> Timestamp {
+        self.ports.context.clock.now()
+    }
+}
+
+/// Tags that others added are theirs, so only missing and changed ones count as drift.
+fn lacks(present: &Tags, wanted: &Tags) -> bool {
+    wanted.iter().any(|(key, value)| present.get(key) != Some(value))
 }

@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use spotfall_core::layout::{self, Site};
+use spotfall_core::layout::{self, Ground, Site};
 use spotfall_core::names::{GROUP_TAG, POOL_PREFIX, POOL_TAG, ZONE_TAG, fingerprint};
 use spotfall_core::pool::{Pool, PoolState};
 use spotfall_core::snapshot::ScalingGroup;
 use spotfall_core::spec::MAX_GROUP_SIZE;
-use spotfall_core::time::{Timestamp, minutes};
-use spotfall_core::units::PoolName;
+use spotfall_core::time::minutes;
+use spotfall_core::units::{PoolName, count};
 
-use super::{Halt, Run};
+use super::{Halt, Run, lacks};
 use crate::ports::{LaunchTemplate, NewNodeGroup, NodeGroup, NodeGroupStatus};
 use crate::{Fault, FaultKind, Outcome, Tags};
 
@@ -36,8 +36,32 @@ impl Found<'_> {
     }
 }
 
+/// What every node group is created with.
+pub(super) struct NodeSetup {
+    pub role: String,
+    pub security_groups: Vec<String>,
+}
+
+fn succeeds(new: &Pool, old: &Pool) -> bool {
+    (&new.group, &new.zone, new.capacity_type) == (&old.group, &old.zone, old.capacity_type)
+}
+
+/// Whether what takes over from `old` is built: the pools in its place, or with none there, all that are wanted.
+fn is_replaced(old: &Pool, wanted: &[Pool]) -> bool {
+    let mut heirs: Vec<_> = wanted.iter().filter(|new| succeeds(new, old)).map(|new| new.state).collect();
+    if heirs.is_empty() {
+        heirs = wanted.iter().map(|new| new.state).collect();
+    }
+    heirs.is_empty() || (heirs.contains(&PoolState::Usable) && !heirs.contains(&PoolState::Creating))
+}
+
 impl Run<'_> {
-    pub(super) async fn converge_pools(&mut self, wanted: Vec<Pool>, node_role: &str) -> Result<(), Halt> {
+    pub(super) async fn converge_pools(
+        &mut self,
+        ground: Ground<'_>,
+        wanted: Vec<Pool>,
+        nodes: &NodeSetup,
+    ) -> Result<(), Halt> {
         let node_groups = self.ports.eks.node_groups(self.store.cluster, POOL_PREFIX).await?;
         let (ours, others): (Vec<_>, Vec<_>) = node_groups.into_iter().partition(|group| self.is_ours(&group.tags));
         if let Some(taken) = others.iter().find(|group| wanted.iter().any(|pool| pool.name == group.name)) {
@@ -51,27 +75,35 @@ impl Run<'_> {
         let found: BTreeMap<_, _> =
             ours.iter().map(|group| (&group.name, Found { node_group: group, scaling: scaling_of(group) })).collect();
 
-        // One pool's trouble holds up no other.
+        // Recorded before they are created, so that a run that dies here leaves nothing that a later one cannot find.
+        let unrecorded: Vec<_> = wanted
+            .iter()
+            .filter(|pool| self.recorded(&pool.name).is_none())
+            .map(|pool| self.as_found(pool, found.get(&pool.name).copied()))
+            .collect();
+        self.record(|inventory| inventory.pools.extend(unrecorded)).await?;
+        let obsolete = self.obsolete(ground, &wanted, &ours);
+        let is_busy = |pool: &Pool| found.get(&pool.name).is_some_and(|found| !found.is_empty());
+
+        // One pool's trouble holds up no other. Under a tight quota, the successors of busy pools get the room.
+        let mut order: Vec<_> = wanted.iter().collect();
+        order.sort_by_key(|pool| !obsolete.iter().any(|old| is_busy(old) && succeeds(pool, old)));
         let mut halts = Vec::new();
-        let mut pools = Vec::new();
-        let needed = wanted.len();
-        for pool in &wanted {
+        for pool in order {
             let found = found.get(&pool.name).copied();
-            let current = self.as_found(pool, found);
-            halts.extend(self.build(pool, &current, found, node_role).await.err());
-            pools.push(current);
+            halts.extend(self.build(pool, &self.as_found(pool, found), found, nodes).await.err());
         }
         let quota = halts.iter().position(|halt| matches!(halt, Halt::Fault(fault) if fault.kind == FaultKind::Quota));
-        let building = pools.iter().filter(|pool| pool.state == PoolState::Creating).count();
-        let replaced = pools.iter().all(|pool| pool.state == PoolState::Usable)
-            || (building == 0 && pools.iter().any(|pool| pool.state == PoolState::Usable));
+        let needed = wanted.len();
+        let mut pools: Vec<_> = wanted.iter().map(|pool| self.as_found(pool, found.get(&pool.name).copied())).collect();
 
-        for pool in self.obsolete(&wanted, &ours) {
-            let found = found.get(&pool.name).copied();
+        for pool in obsolete {
             // New pools come first, unless the quota leaves room for them only once empty old ones have gone.
-            let retire = replaced
-                || pool.state == PoolState::Retired
-                || (quota.is_some() && found.is_none_or(|found| found.is_empty()));
+            let retire = pool.state == PoolState::Retired
+                || is_replaced(&pool, &pools[..needed])
+                || (quota.is_some() && !is_busy(&pool));
+            let found = found.get(&pool.name).copied();
+            let pool = Pool { outdated: true, ..pool };
             let pool = if retire { self.in_state(&pool, PoolState::Retired) } else { pool };
             if let Some(scaling) = found.and_then(|found| found.scaling) {
                 halts.extend(self.claim(&pool, scaling).await.err().map(Halt::from));
@@ -84,6 +116,12 @@ impl Run<'_> {
             pools.push(Pool { scaling_group: found.and_then(|found| found.node_group.scaling_group.clone()), ..pool });
         }
         let retiring = pools.len() - needed;
+        let size = |pool: &Pool| {
+            found.get(&pool.name).and_then(|found| found.scaling).map_or(0, |scaling| count(&scaling.instances))
+        };
+        self.report.sizes = Some(pools.iter().map(|pool| (pool.clone(), size(pool))).collect());
+        self.report
+            .output("node_groups", ours.iter().map(|group| (&group.name, group.status)).collect::<BTreeMap<_, _>>());
         self.record(|inventory| inventory.pools = pools).await?;
 
         match quota.map(|index| halts.swap_remove(index)) {
@@ -125,12 +163,12 @@ impl Run<'_> {
         wanted: &Pool,
         current: &Pool,
         found: Option<Found<'_>>,
-        node_role: &str,
+        nodes: &NodeSetup,
     ) -> Result<(), Halt> {
         let (eks, cluster) = (self.ports.eks, self.store.cluster);
         let busy = Err(Halt::PoolsBusy { count: 1 });
         let Some(found @ Found { node_group, scaling }) = found else {
-            return self.create(wanted, node_role).await.and(busy);
+            return self.create(wanted, nodes).await.and(busy);
         };
         if let Some(scaling) = scaling {
             self.claim(wanted, scaling).await?;
@@ -147,6 +185,9 @@ impl Run<'_> {
         if current.state != PoolState::Usable {
             return busy;
         }
+        if lacks(&node_group.tags, &self.tags) {
+            eks.add_tags(&node_group.arn, &self.tags).await?;
+        }
         let as_set = |pool: &Pool| pool.taints.iter().cloned().collect::<BTreeSet<_>>();
         if wanted.labels != current.labels || as_set(wanted) != as_set(current) {
             if node_group.status != NodeGroupStatus::Updating {
@@ -157,10 +198,11 @@ impl Run<'_> {
         Ok(())
     }
 
-    async fn create(&self, pool: &Pool, node_role: &str) -> Result<(), Halt> {
+    async fn create(&self, pool: &Pool, nodes: &NodeSetup) -> Result<(), Halt> {
         let template = LaunchTemplate {
             name: self.template_name(&pool.name),
-            disk_gib: pool.shape.disk_gib(),
+            disk_gib: pool.disk_gib,
+            security_groups: nodes.security_groups.clone(),
             tags: self.tags_of(pool),
         };
         match self.ports.ec2.launch_template_tags(&template.name).await? {
@@ -179,7 +221,7 @@ impl Run<'_> {
             ami_type: pool.shape.ami_type().to_owned(),
             // Never changed afterwards: updating a node group's sizes lets EKS end nodes regardless of budgets.
             max_size: MAX_GROUP_SIZE,
-            node_role: node_role.to_owned(),
+            node_role: nodes.role.clone(),
             launch_template: template.name,
         };
         Ok(self.ports.eks.create_node_group(self.store.cluster, &group).await?)
@@ -187,8 +229,10 @@ impl Run<'_> {
 
     /// A node group's tags do not reach its Auto Scaling group, and IAM lets a pass change only groups that have ours.
     async fn claim(&self, pool: &Pool, scaling: &ScalingGroup) -> Outcome<()> {
-        if !self.is_ours(&scaling.tags) {
-            self.ports.auto_scaling.add_tags(&scaling.name, &self.tags_of(pool)).await?;
+        let mut wanted = self.tags_of(pool);
+        wanted.retain(|key, _| !key.starts_with(AUTOSCALER_TAG_PREFIX));
+        if lacks(&scaling.tags, &wanted) {
+            self.ports.auto_scaling.add_tags(&scaling.name, &wanted).await?;
         }
         let discovery: Vec<_> =
             scaling.tags.keys().filter(|key| key.starts_with(AUTOSCALER_TAG_PREFIX)).cloned().collect();
@@ -196,20 +240,15 @@ impl Run<'_> {
     }
 
     /// Pools that are recorded, or tagged as ours, and that the spec does not call for.
-    fn obsolete(&self, wanted: &[Pool], ours: &[NodeGroup]) -> Vec<Pool> {
+    fn obsolete(&self, ground: Ground, wanted: &[Pool], ours: &[NodeGroup]) -> Vec<Pool> {
         let unrecorded = ours.iter().filter(|group| self.recorded(&group.name).is_none()).filter_map(|group| {
             let site = Site {
                 zone: group.tags.get(ZONE_TAG)?,
                 subnets: group.subnets.clone(),
                 capacity_type: group.capacity_type,
             };
-            let pool = layout::recover(
-                group.name.clone(),
-                group.tags.get(GROUP_TAG)?,
-                site,
-                &group.instance_types,
-                self.now(),
-            )?;
+            let pool =
+                layout::recover(group.name.clone(), group.tags.get(GROUP_TAG)?, site, &group.instance_types, ground)?;
             Some(Pool { labels: group.labels.clone(), taints: group.taints.clone(), state: PoolState::Retired, ..pool })
         });
         self.inventory
@@ -225,11 +264,7 @@ impl Run<'_> {
     /// Returns whether nothing is left of the pool.
     async fn remove_if_due(&self, pool: &Pool, found: Option<Found<'_>>) -> Outcome<bool> {
         let Some(found) = found else {
-            let template = self.template_name(&pool.name);
-            if self.ports.ec2.launch_template_tags(&template).await?.is_some_and(|tags| self.is_ours(&tags)) {
-                self.ports.ec2.delete_launch_template(&template).await?;
-            }
-            return Ok(true);
+            return self.delete_template(&pool.name).await.map(|()| true);
         };
         let due = pool.state == PoolState::Retired && self.now().since(pool.state_since) >= RETIREMENT_GRACE;
         // A detached instance still needs its pool on record, to be drained by.
@@ -241,6 +276,14 @@ impl Run<'_> {
             Fault::allow(FaultKind::Conflict, self.ports.eks.delete_node_group(self.store.cluster, &pool.name).await)?;
         }
         Ok(false)
+    }
+
+    pub(super) async fn delete_template(&self, pool: &PoolName) -> Outcome<()> {
+        let template = self.template_name(pool);
+        if self.ports.ec2.launch_template_tags(&template).await?.is_some_and(|tags| self.is_ours(&tags)) {
+            self.ports.ec2.delete_launch_template(&template).await?;
+        }
+        Ok(())
     }
 
     fn in_state(&self, pool: &Pool, state: PoolState) -> Pool {
@@ -264,9 +307,5 @@ impl Run<'_> {
     /// Launch template names are shared by every cluster in the Region.
     fn template_name(&self, pool: &PoolName) -> String {
         format!("{pool}-{}", fingerprint(&[&self.ports.context.deployment.name, self.store.cluster]))
-    }
-
-    fn now(&self) -> Timestamp {
-        self.ports.context.clock.now()
     }
 }

@@ -1,7 +1,7 @@
 //! The fleet's answers to Auto Scaling, EC2 and EKS calls, refusals included.
 
 use spotfall_core::action::PoolChange;
-use spotfall_core::catalog;
+use spotfall_core::catalog::InstanceType;
 use spotfall_core::kubernetes::{Labels, Taint};
 use spotfall_core::snapshot::{self, InstanceState, LaunchFailure, ScalingGroup};
 use spotfall_core::units::{InstanceId, PoolName};
@@ -9,8 +9,9 @@ use spotfall_engine::ports::{LaunchTemplate, NewNodeGroup, NodeGroup, NodeGroupS
 use spotfall_engine::{Fault, FaultKind, Outcome, Tags};
 
 use super::{Ending, Fleet, Group, Instance};
+use crate::{ACCOUNT, REGION};
 
-fn refusal<T>(kind: FaultKind, message: impl ToString) -> Outcome<T> {
+pub(super) fn refusal<T>(kind: FaultKind, message: impl ToString) -> Outcome<T> {
     Err(Fault::new(kind, "the simulated fleet", message))
 }
 
@@ -110,8 +111,24 @@ impl Fleet {
 
     pub fn find_subnets(&self, ids: &[String]) -> Vec<Subnet> {
         let found = self.subnets.iter().filter(|(id, _)| ids.contains(id));
-        found
-            .map(|(id, zone)| Subnet { id: id.clone(), zone: zone.clone(), vpc_id: self.cluster.vpc_id.clone() })
+        found.map(|(id, zone)| Subnet { id: id.clone(), zone: zone.clone(), vpc_id: self.vpc_id.clone() }).collect()
+    }
+
+    /// With their prices.
+    pub fn instance_types(&self, names: &[String]) -> Vec<InstanceType> {
+        names
+            .iter()
+            .filter_map(|name| self.catalog.get(name))
+            .map(|found| InstanceType { on_demand_usd: Some(found.hourly_usd()), ..found.clone() })
+            .collect()
+    }
+
+    /// A third of On-Demand, in every zone.
+    pub fn spot_prices(&self, names: &[String]) -> Vec<(String, String, f64)> {
+        let types = self.instance_types(names);
+        self.weather
+            .zones()
+            .flat_map(|zone| types.iter().map(|found| (zone.clone(), found.name.clone(), found.hourly_usd() / 3.0)))
             .collect()
     }
 
@@ -135,8 +152,9 @@ impl Fleet {
         if self.groups.len() >= self.behaviour.node_group_quota {
             return refusal(FaultKind::Quota, "the cluster has its maximum of node groups");
         }
+        let version = self.plane()?.cluster.version;
         let zone = new.subnets.first().and_then(|id| self.subnets.get(id));
-        let instance_type = new.instance_types.first().and_then(|name| catalog::lookup(name));
+        let instance_type = new.instance_types.first().and_then(|name| self.catalog.get(name));
         let (Some(zone), Some(instance_type), Some(template)) =
             (zone, instance_type, self.templates.get(&new.launch_template))
         else {
@@ -149,6 +167,7 @@ impl Fleet {
             (format!("k8s.io/cluster-autoscaler/{}", self.cluster_name), "owned".to_owned()),
         ];
         let node_group = NodeGroup {
+            arn: format!("arn:aws:eks:{REGION}:{ACCOUNT}:nodegroup/{}/{}/1", self.cluster_name, new.name),
             name: new.name.clone(),
             status: NodeGroupStatus::Creating,
             capacity_type: new.capacity_type,
@@ -163,7 +182,8 @@ impl Fleet {
         let group = Group {
             node_group,
             zone: zone.clone(),
-            instance_type,
+            instance_type: instance_type.clone(),
+            version,
             template: template.clone(),
             desired: 0,
             max_size: new.max_size,

@@ -13,6 +13,7 @@ impl Fleet {
     pub fn advance(&mut self, now: Timestamp) {
         self.now = now;
         self.give_notices();
+        self.advance_control_plane();
         self.finish_node_group_changes();
         let unsettled = |(name, group): (&PoolName, &Group)| {
             (group.next_attempt.is_some() || self.filled(name) != group.desired).then(|| name.clone())
@@ -51,6 +52,7 @@ impl Fleet {
             .chain(groups)
             .chain(instances)
             .chain(reports)
+            .chain(self.control_plane.iter().flat_map(|plane| plane.timers()).map(Some))
             .flatten()
             .filter(|time| *time > self.now)
             .min()

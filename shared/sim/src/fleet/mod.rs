@@ -4,22 +4,25 @@
 
 mod api;
 mod capacity;
+pub mod control_plane;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use spotfall_core::catalog::{Architecture, InstanceType};
+use spotfall_core::catalog::{Architecture, Catalog, InstanceType};
 use spotfall_core::kubernetes::{Labels, Resources, Taint};
 use spotfall_core::names::{INSTANCE_TYPE_LABEL, MANAGED_BY_TAG, ZONE_LABEL};
 use spotfall_core::snapshot::LaunchFailure;
 use spotfall_core::time::{Timestamp, seconds, span};
 use spotfall_core::units::{CapacityType, GpuCount, InstanceId, PoolName};
+use spotfall_core::version::Version;
 use spotfall_engine::Tags;
-use spotfall_engine::ports::{Cluster, Endpoint, LaunchTemplate, NodeGroup};
+use spotfall_engine::ports::{ClusterConfig, Endpoint, LaunchTemplate, NodeGroup};
 
+use self::control_plane::{ControlPlane, DEFAULT_VERSION};
+use crate::DEPLOYMENT;
 use crate::weather::Weather;
-use crate::{ACCOUNT, DEPLOYMENT, REGION};
 
 /// AWS's delays and quirks. Most are undocumented, so they are settings.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -47,10 +50,14 @@ pub struct Behaviour {
     /// To create, update or delete a node group.
     #[serde(with = "span")]
     pub node_group_change: Duration,
+    /// To create, change or delete a control plane.
+    #[serde(with = "span")]
+    pub cluster_change: Duration,
     pub refusal_text: String,
     pub on_demand_available: bool,
     pub detach_works: bool,
     pub protection_works: bool,
+    pub cluster_updates_work: bool,
     /// This many of the next node groups end in `CREATE_FAILED`.
     pub failed_creations: u32,
     pub node_group_quota: usize,
@@ -67,11 +74,13 @@ impl Default for Behaviour {
             launch_retry: seconds(60),
             terminating_wait: Duration::ZERO,
             node_group_change: seconds(60),
+            cluster_change: seconds(480),
             refusal_text: "Could not launch instances. InsufficientInstanceCapacity - Launching EC2 instance failed."
                 .to_owned(),
             on_demand_available: true,
             detach_works: true,
             protection_works: true,
+            cluster_updates_work: true,
             failed_creations: 0,
             node_group_quota: usize::MAX,
         }
@@ -83,7 +92,8 @@ impl Default for Behaviour {
 pub struct Group {
     pub node_group: NodeGroup,
     pub zone: String,
-    pub instance_type: &'static InstanceType,
+    pub instance_type: InstanceType,
+    pub version: Version,
     pub template: LaunchTemplate,
     pub desired: u32,
     pub max_size: u32,
@@ -151,7 +161,12 @@ pub struct Fleet {
     pub behaviour: Behaviour,
     pub weather: Weather,
     pub cluster_name: String,
-    pub cluster: Cluster,
+    pub control_plane: Option<ControlPlane>,
+    /// What a created cluster answers at.
+    pub endpoint: Endpoint,
+    pub vpc_id: String,
+    /// Types that EC2 has and the built-in table lacks.
+    pub catalog: Catalog,
     /// Subnet ids and their zones.
     pub subnets: BTreeMap<String, String>,
     pub groups: BTreeMap<PoolName, Group>,
@@ -173,23 +188,25 @@ impl Fleet {
             .enumerate()
             .map(|(index, zone)| (format!("subnet-{:08x}", index + 1), zone.clone()))
             .collect();
-        let cluster = Cluster {
-            arn: format!("arn:aws:eks:{REGION}:{ACCOUNT}:cluster/{cluster_name}"),
-            status: "ACTIVE".to_owned(),
-            tags: Tags::from([(MANAGED_BY_TAG.to_owned(), DEPLOYMENT.to_owned())]),
-            endpoint: Some(Endpoint { url: "https://127.0.0.1".to_owned(), certificate_authority: String::new() }),
-            public_endpoint: true,
-            takes_access_entries: true,
-            ipv6: false,
-            vpc_id: "vpc-00000001".to_owned(),
+        let endpoint = Endpoint { url: "https://127.0.0.1".to_owned(), certificate_authority: String::new() };
+        let config = ClusterConfig {
             subnets: subnets.keys().cloned().collect(),
+            public_endpoint: true,
+            ..ClusterConfig::default()
         };
+        let tags = Tags::from([(MANAGED_BY_TAG.to_owned(), DEPLOYMENT.to_owned())]);
+        let vpc_id = "vpc-00000001".to_owned();
+        let control_plane =
+            Some(ControlPlane::new(cluster_name, DEFAULT_VERSION, config, tags, endpoint.clone(), &vpc_id));
         Fleet {
             now,
             behaviour,
             weather,
             cluster_name: cluster_name.to_owned(),
-            cluster,
+            control_plane,
+            endpoint,
+            vpc_id,
+            catalog: Catalog::default(),
             subnets,
             groups: BTreeMap::new(),
             templates: BTreeMap::new(),
@@ -216,7 +233,7 @@ impl Fleet {
     /// Starts an instance in the group, without asking whether there is room.
     pub fn launch(&mut self, pool: &PoolName) -> Option<InstanceId> {
         let group = self.groups.get(pool)?;
-        let (node_group, instance_type) = (&group.node_group, group.instance_type);
+        let (node_group, instance_type) = (&group.node_group, &group.instance_type);
         self.serial += 1;
         let id = InstanceId(format!("i-{:08x}", self.serial));
         let architecture = if instance_type.architecture == Architecture::Arm64 { "arm64" } else { "amd64" };

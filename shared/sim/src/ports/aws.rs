@@ -1,17 +1,20 @@
 use async_trait::async_trait;
 use spotfall_core::action::PoolChange;
-use spotfall_core::foundation::{Foundation, NODE_ROLE_OUTPUT};
+use spotfall_core::catalog::InstanceType;
+use spotfall_core::foundation::{Foundation, SECRETS_KEY};
 use spotfall_core::kubernetes::{Labels, Taint};
+use spotfall_core::names::GROUP_TAG;
 use spotfall_core::snapshot::{LaunchFailure, ScalingGroup};
 use spotfall_core::units::{InstanceId, PoolName};
+use spotfall_core::version::Version;
 use spotfall_engine::ports::{
-    Access, AutoScaling, Cluster, Ec2, Eks, LaunchTemplate, NewNodeGroup, NodeGroup, RunningInstance, Stack,
-    StackState, Stacks, Subnet,
+    Access, AddonRequest, AutoScaling, Cluster, ClusterChange, Ec2, Eks, InstalledAddon, LaunchTemplate, NewCluster,
+    NewNodeGroup, NodeGroup, Prices, RunningInstance, Stack, StackState, Stacks, Subnet,
 };
 use spotfall_engine::{Outcome, Tags};
 
 use super::{Connection, Effect};
-use crate::ACCOUNT;
+use crate::fleet::control_plane::{DEFAULT_VERSION, VERSIONS, default_addon_version};
 
 #[async_trait(?Send)]
 impl AutoScaling for Connection {
@@ -54,6 +57,11 @@ impl Ec2 for Connection {
         self.read("DescribeSubnets", |world| world.fleet.find_subnets(ids)).await
     }
 
+    async fn instance_types(&self, names: &[String]) -> Outcome<Vec<InstanceType>> {
+        let found = self.read("DescribeInstanceTypes", |world| world.fleet.instance_types(names)).await?;
+        Ok(found.into_iter().map(|found| InstanceType { on_demand_usd: None, ..found }).collect())
+    }
+
     async fn offerings(&self, instance_types: &[String]) -> Outcome<Vec<(String, String)>> {
         self.read("DescribeInstanceTypeOfferings", |world| world.fleet.offerings(instance_types)).await
     }
@@ -75,15 +83,84 @@ impl Ec2 for Connection {
 }
 
 #[async_trait(?Send)]
-impl Eks for Connection {
-    async fn cluster(&self, cluster: &str) -> Outcome<Option<Cluster>> {
-        self.read("DescribeCluster", |world| (world.fleet.cluster_name == cluster).then(|| world.fleet.cluster.clone()))
-            .await
+impl Prices for Connection {
+    async fn on_demand(&self, instance_type: &str) -> Outcome<Option<f64>> {
+        self.read("GetProducts", |world| world.fleet.catalog.get(instance_type).map(InstanceType::hourly_usd)).await
     }
 
-    /// Access control is not modelled here. The local stack has the real thing.
-    async fn grant(&self, _cluster: &str, _role: &str, _access: &Access, _tags: &Tags) -> Outcome<()> {
-        self.read("DescribeAccessEntry", |_| ()).await
+    async fn spot(&self, instance_types: &[String]) -> Outcome<Vec<(String, String, f64)>> {
+        self.read("DescribeSpotPriceHistory", |world| world.fleet.spot_prices(instance_types)).await
+    }
+}
+
+#[async_trait(?Send)]
+impl Eks for Connection {
+    async fn cluster(&self, cluster: &str) -> Outcome<Option<Cluster>> {
+        self.read("DescribeCluster", |world| world.fleet.describe_cluster(cluster)).await
+    }
+
+    async fn versions(&self) -> Outcome<(Vec<Version>, Version)> {
+        self.read("DescribeClusterVersions", |_| (VERSIONS.to_vec(), DEFAULT_VERSION)).await
+    }
+
+    async fn create_cluster(&self, _cluster: &str, new: &NewCluster) -> Outcome<()> {
+        self.write("CreateCluster", |world| world.fleet.create_cluster(new)).await
+    }
+
+    async fn change_cluster(&self, _cluster: &str, change: &ClusterChange) -> Outcome<()> {
+        let operation =
+            if matches!(change, ClusterChange::Version(_)) { "UpdateClusterVersion" } else { "UpdateClusterConfig" };
+        self.write(operation, |world| world.fleet.change_cluster(change)).await
+    }
+
+    async fn delete_cluster(&self, _cluster: &str) -> Outcome<()> {
+        self.write("DeleteCluster", |world| world.fleet.delete_cluster()).await
+    }
+
+    async fn add_tags(&self, arn: &str, tags: &Tags) -> Outcome<()> {
+        self.write("TagResource", |world| world.fleet.add_tags(arn, tags)).await
+    }
+
+    async fn addons(&self, _cluster: &str) -> Outcome<Vec<InstalledAddon>> {
+        self.read("ListAddons", |world| Ok(world.fleet.plane()?.addons.values().cloned().collect())).await?
+    }
+
+    async fn default_addon_version(&self, addon: &str, version: Version) -> Outcome<Option<String>> {
+        self.read("DescribeAddonVersions", |_| default_addon_version(addon, version)).await
+    }
+
+    async fn create_addon(&self, _cluster: &str, addon: &AddonRequest) -> Outcome<()> {
+        self.write("CreateAddon", |world| world.fleet.put_addon(addon, true)).await
+    }
+
+    async fn update_addon(&self, _cluster: &str, addon: &AddonRequest) -> Outcome<()> {
+        self.write("UpdateAddon", |world| world.fleet.put_addon(addon, false)).await
+    }
+
+    async fn delete_addon(&self, _cluster: &str, addon: &str) -> Outcome<()> {
+        self.write("DeleteAddon", |world| Ok(world.fleet.plane()?.addons.remove(addon))).await.map(drop)
+    }
+
+    /// Entries are kept, but not enforced. The local stack has the real thing.
+    async fn grant(&self, _cluster: &str, role: &str, access: &Access, tags: &Tags) -> Outcome<()> {
+        if self.read("DescribeAccessEntry", |world| Ok(world.fleet.plane()?.access.contains_key(role))).await?? {
+            return Ok(());
+        }
+        let entry = (access.clone(), tags.clone());
+        self.write("CreateAccessEntry", |world| Ok(world.fleet.plane()?.access.insert(role.to_owned(), entry)))
+            .await
+            .map(drop)
+    }
+
+    async fn revoke(&self, _cluster: &str, principal: &str, tags: &Tags) -> Outcome<()> {
+        let is_marked = |(_, present): &(Access, Tags)| tags.iter().all(|(key, value)| present.get(key) == Some(value));
+        if self
+            .read("DescribeAccessEntry", |world| Ok(world.fleet.plane()?.access.get(principal).is_some_and(is_marked)))
+            .await??
+        {
+            self.write("DeleteAccessEntry", |world| Ok(world.fleet.plane()?.access.remove(principal))).await?;
+        }
+        Ok(())
     }
 
     async fn node_groups(&self, _cluster: &str, name_prefix: &str) -> Outcome<Vec<NodeGroup>> {
@@ -127,7 +204,8 @@ impl Stacks for Connection {
     }
 
     async fn create(&self, foundation: &Foundation, tags: &Tags) -> Outcome<()> {
-        let outputs = [(NODE_ROLE_OUTPUT.to_owned(), format!("arn:aws:iam::{ACCOUNT}:role/node"))].into();
+        let names = foundation.template["Outputs"].as_object().into_iter().flat_map(|outputs| outputs.keys());
+        let outputs = names.map(|name| (name.clone(), name.to_lowercase())).collect();
         let stack = Stack { state: StackState::Ready, tags: tags.clone(), outputs };
         self.write("CreateStack", |world| Ok(world.stacks.insert(foundation.stack_name.clone(), stack))).await.map(drop)
     }
@@ -137,6 +215,15 @@ impl Stacks for Connection {
     }
 
     async fn delete(&self, name: &str) -> Outcome<()> {
-        self.write("DeleteStack", |world| Ok(world.stacks.remove(name))).await.map(drop)
+        self.write("DeleteStack", |world| {
+            let holds_key = world.stacks.remove(name).is_some_and(|stack| stack.outputs.contains_key(SECRETS_KEY));
+            let holds_node_role =
+                world.fleet.groups.values().any(|group| group.node_group.tags.contains_key(GROUP_TAG));
+            if holds_node_role || (holds_key && world.fleet.control_plane.is_some()) {
+                world.record.violations.push("the foundation was deleted from under what stands on it".to_owned());
+            }
+            Ok(())
+        })
+        .await
     }
 }

@@ -3,7 +3,7 @@ use serde_json::Value;
 use spotfall_core::action::PodRef;
 use spotfall_core::kubernetes::ClusterView;
 use spotfall_engine::Outcome;
-use spotfall_engine::ports::{Connector, DaemonSet, Endpoint, Eviction, Kubernetes};
+use spotfall_engine::ports::{Connector, DaemonSet, Deployment, Endpoint, Eviction, Kubernetes};
 
 use super::{Connection, Effect};
 
@@ -36,6 +36,16 @@ impl Kubernetes for Connection {
 
     async fn daemon_sets(&self) -> Outcome<Vec<DaemonSet>> {
         self.read("ListDaemonSets", |_| Vec::new()).await
+    }
+
+    async fn deployments(&self) -> Outcome<Vec<Deployment>> {
+        self.read("ListDeployments", |world| world.cluster.deployments.clone()).await
+    }
+
+    async fn delete(&self, manifest: &Value) -> Outcome<()> {
+        self.write("Delete", |world| Ok(world.cluster.manifests.remove(manifest["kind"].as_str().unwrap_or_default())))
+            .await
+            .map(drop)
     }
 
     /// Applying what is already there changes nothing, so it is not counted as a write.

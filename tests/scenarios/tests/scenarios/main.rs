@@ -9,6 +9,7 @@ mod return_to_spot;
 mod scale_out;
 mod shrink;
 mod stored_format;
+mod whole_cluster;
 
 mod prelude {
     pub use serde_json::json;

@@ -71,7 +71,7 @@ fn a_deleted_row_a_pause_or_a_withdrawn_tag_stops_every_change_and_destroys_noth
         },
         |world| world.put_spec(spec(8, json!({ "lifecycle": "paused" }))),
         |world| world.put_spec(spec(8, json!({ "lifecycle": "observe" }))),
-        |world| world.fleet.cluster.tags.clear(),
+        |world| world.fleet.plane().unwrap().cluster.tags.clear(),
     ];
     for stop in stops {
         let mut story = Story::new(spec(8, json!({})), &[PLENTY]);

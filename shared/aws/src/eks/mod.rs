@@ -1,12 +1,19 @@
+mod addons;
+mod clusters;
+
 use std::collections::HashMap;
 
 use async_trait::async_trait;
 use aws_sdk_eks::Client;
-use aws_sdk_eks::types::{self as sdk, AccessScope, AccessScopeType, AuthenticationMode, NodegroupStatus};
+use aws_sdk_eks::types::{self as sdk, AccessScope, AccessScopeType, NodegroupStatus};
 use futures::stream::{self, StreamExt, TryStreamExt};
 use spotfall_core::kubernetes::{Labels, Taint, TaintEffect};
 use spotfall_core::units::{CapacityType, PoolName};
-use spotfall_engine::ports::{Access, Cluster, Eks, Endpoint, NewNodeGroup, NodeGroup, NodeGroupStatus};
+use spotfall_core::version::Version;
+use spotfall_engine::ports::{
+    Access, AddonRequest, Cluster, ClusterChange, Eks, InstalledAddon, NewCluster, NewNodeGroup, NodeGroup,
+    NodeGroupStatus,
+};
 use spotfall_engine::{Fault, FaultKind, Outcome, Tags};
 
 use crate::SdkConfig;
@@ -20,6 +27,12 @@ pub struct EksClient(Client);
 impl EksClient {
     pub fn new(config: &SdkConfig) -> Self {
         EksClient(Client::new(config))
+    }
+
+    async fn access_entry(&self, cluster: &str, principal: &str) -> Outcome<Option<sdk::AccessEntry>> {
+        let reply = self.0.describe_access_entry().cluster_name(cluster).principal_arn(principal).send().await;
+        Ok(Fault::allow(FaultKind::NotFound, reply.during("DescribeAccessEntry", principal))?
+            .and_then(|reply| reply.access_entry))
     }
 
     async fn node_group(&self, cluster: &str, name: &str) -> Outcome<Option<NodeGroup>> {
@@ -70,6 +83,7 @@ fn node_group_of(name: &str, group: sdk::Nodegroup) -> NodeGroup {
     };
     let issues = group.health().into_iter().flat_map(|health| health.issues());
     NodeGroup {
+        arn: group.nodegroup_arn().unwrap_or_default().to_owned(),
         name: name.into(),
         status: match group.status() {
             Some(NodegroupStatus::Creating) => NodeGroupStatus::Creating,
@@ -103,33 +117,72 @@ fn node_group_of(name: &str, group: sdk::Nodegroup) -> NodeGroup {
     }
 }
 
-fn cluster_of(cluster: sdk::Cluster) -> Cluster {
-    let network = cluster.resources_vpc_config();
-    let certificate_authority = cluster.certificate_authority().and_then(|authority| authority.data());
-    Cluster {
-        arn: cluster.arn().unwrap_or_default().to_owned(),
-        status: cluster.status().map_or("", |status| status.as_str()).to_owned(),
-        endpoint: cluster
-            .endpoint()
-            .zip(certificate_authority)
-            .map(|(url, data)| Endpoint { url: url.to_owned(), certificate_authority: data.to_owned() }),
-        public_endpoint: network.is_some_and(|network| network.endpoint_public_access()),
-        takes_access_entries: cluster
-            .access_config()
-            .and_then(|access| access.authentication_mode())
-            .is_some_and(|mode| *mode != AuthenticationMode::ConfigMap),
-        ipv6: cluster.kubernetes_network_config().and_then(|network| network.ip_family()) == Some(&sdk::IpFamily::Ipv6),
-        vpc_id: network.and_then(|network| network.vpc_id()).unwrap_or_default().to_owned(),
-        subnets: network.map(|network| network.subnet_ids().to_vec()).unwrap_or_default(),
-        tags: from_sdk(cluster.tags),
-    }
-}
-
 #[async_trait(?Send)]
 impl Eks for EksClient {
     async fn cluster(&self, cluster: &str) -> Outcome<Option<Cluster>> {
         let reply = self.0.describe_cluster().name(cluster).send().await.during("DescribeCluster", cluster);
-        Ok(Fault::allow(FaultKind::NotFound, reply)?.and_then(|reply| reply.cluster).map(cluster_of))
+        Fault::allow(FaultKind::NotFound, reply)?.and_then(|reply| reply.cluster).map(clusters::cluster_of).transpose()
+    }
+
+    async fn versions(&self) -> Outcome<(Vec<Version>, Version)> {
+        self.offered_versions().await
+    }
+
+    async fn create_cluster(&self, cluster: &str, new: &NewCluster) -> Outcome<()> {
+        self.send_creation(cluster, new).await
+    }
+
+    async fn change_cluster(&self, cluster: &str, change: &ClusterChange) -> Outcome<()> {
+        self.send_change(cluster, change).await
+    }
+
+    async fn delete_cluster(&self, cluster: &str) -> Outcome<()> {
+        self.0.delete_cluster().name(cluster).send().await.during("DeleteCluster", cluster).map(drop)
+    }
+
+    async fn add_tags(&self, arn: &str, tags: &Tags) -> Outcome<()> {
+        self.0.tag_resource().resource_arn(arn).set_tags(to_sdk(tags)).send().await.during("TagResource", arn).map(drop)
+    }
+
+    async fn addons(&self, cluster: &str) -> Outcome<Vec<InstalledAddon>> {
+        self.installed_addons(cluster).await
+    }
+
+    async fn default_addon_version(&self, addon: &str, version: Version) -> Outcome<Option<String>> {
+        self.default_version_of(addon, version).await
+    }
+
+    async fn create_addon(&self, cluster: &str, addon: &AddonRequest) -> Outcome<()> {
+        self.send_addon(cluster, addon).await
+    }
+
+    async fn update_addon(&self, cluster: &str, addon: &AddonRequest) -> Outcome<()> {
+        self.send_addon_update(cluster, addon).await
+    }
+
+    async fn delete_addon(&self, cluster: &str, addon: &str) -> Outcome<()> {
+        self.0
+            .delete_addon()
+            .cluster_name(cluster)
+            .addon_name(addon)
+            .send()
+            .await
+            .during("DeleteAddon", addon)
+            .map(drop)
+    }
+
+    async fn revoke(&self, cluster: &str, principal: &str, tags: &Tags) -> Outcome<()> {
+        let present = self.access_entry(cluster, principal).await?.map(|entry| from_sdk(entry.tags));
+        if present.is_some_and(|present| tags.iter().all(|(key, value)| present.get(key) == Some(value))) {
+            self.0
+                .delete_access_entry()
+                .cluster_name(cluster)
+                .principal_arn(principal)
+                .send()
+                .await
+                .during("DeleteAccessEntry", principal)?;
+        }
+        Ok(())
     }
 
     async fn grant(&self, cluster: &str, role: &str, access: &Access, tags: &Tags) -> Outcome<()> {
@@ -137,15 +190,7 @@ impl Eks for EksClient {
             Access::Group(group) => vec![group.clone()],
             Access::ClusterAdmin => Vec::new(),
         };
-        let described = self
-            .0
-            .describe_access_entry()
-            .cluster_name(cluster)
-            .principal_arn(role)
-            .send()
-            .await
-            .during("DescribeAccessEntry", role);
-        match Fault::allow(FaultKind::NotFound, described)?.and_then(|reply| reply.access_entry) {
+        match self.access_entry(cluster, role).await? {
             None => {
                 let request = self
                     .0
@@ -155,7 +200,8 @@ impl Eks for EksClient {
                     .set_kubernetes_groups(non_empty(groups));
                 request.set_tags(to_sdk(tags)).send().await.during("CreateAccessEntry", role)?;
             }
-            Some(entry) if entry.kubernetes_groups() != groups => {
+            // An administrator's entry may have groups that someone else gave it.
+            Some(entry) if !groups.is_empty() && entry.kubernetes_groups() != groups => {
                 let request = self
                     .0
                     .update_access_entry()

@@ -1,0 +1,29 @@
+//! `spotfall render`
+
+use std::path::PathBuf;
+
+use spotfall_core::foundation::{Surroundings, render};
+
+use crate::input::Refusal;
+use crate::{Report, document};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A YAML, JSON or .tfvars file
+    spec: PathBuf,
+    /// The deployment's stack, which resource names start with
+    #[arg(long, default_value = "spotfall")]
+    stack_name: String,
+}
+
+/// Without what only a deployment knows: its permissions boundary, its functions' security groups and the OIDC issuer.
+pub fn run(arguments: &Arguments) -> Result<Report, Refusal> {
+    let spec = document::accept(&document::read(&arguments.spec)?)?;
+    let around = Surroundings {
+        deployment: &arguments.stack_name,
+        region: spec.region.as_deref().unwrap_or("us-east-1"),
+        ..Surroundings::default()
+    };
+    let template = render(&spec, around).template;
+    Ok(Report { text: format!("{template:#}"), json: template, succeeded: true })
+}

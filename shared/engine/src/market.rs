@@ -1,0 +1,134 @@
+//! What AWS says of instance types and their prices, kept in the state table between runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use futures::future::join_all;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use spotfall_core::catalog::Catalog;
+use spotfall_core::pool::Pool;
+use spotfall_core::time::{Timestamp, minutes};
+
+use crate::Outcome;
+use crate::ports::{Ec2, Expect, Prices};
+use crate::status::MonthlyCost;
+use crate::store::Store;
+
+const FACTS_LIFETIME: Duration = minutes(24 * 60);
+const PRICES_LIFETIME: Duration = minutes(6 * 60);
+const HOURS_A_MONTH: f64 = 730.0;
+/// List prices, for a version in standard support and for gp3 in us-east-1.
+const CONTROL_PLANE_HOURLY_USD: f64 = 0.10;
+const VOLUME_MONTHLY_USD_PER_GIB: f64 = 0.08;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Cached<T> {
+    at: Timestamp,
+    asked: BTreeSet<String>,
+    answer: T,
+}
+
+/// An old answer serves for as long as AWS gives no new one.
+async fn cached<T: Default + Serialize + DeserializeOwned>(
+    store: Store<'_>,
+    item: &str,
+    (asked, now, lifetime): (BTreeSet<String>, Timestamp, Duration),
+    fetch: impl AsyncFn(&[String]) -> Outcome<T>,
+) -> Outcome<Outcome<T>> {
+    let known = store.read_or_default::<Cached<T>>(item).await?.value;
+    let covers = asked.is_subset(&known.asked);
+    if asked.is_empty() || (covers && now.since(known.at) < lifetime) {
+        return Ok(Ok(known.answer));
+    }
+    match fetch(&Vec::from_iter(asked.iter().cloned())).await {
+        Ok(answer) => {
+            let fresh = Cached { at: now, asked, answer };
+            store.write(item, &fresh, Expect::Anything).await?;
+            Ok(Ok(fresh.answer))
+        }
+        Err(fault) => {
+            tracing::warn!(%fault, item, "could not be refreshed");
+            Ok(if covers { Ok(known.answer) } else { Err(fault) })
+        }
+    }
+}
+
+/// If EC2 does not answer, the built-in table does: lowering a cap must not wait for it.
+pub(crate) async fn catalog(
+    ec2: &dyn Ec2,
+    store: Store<'_>,
+    names: BTreeSet<String>,
+    now: Timestamp,
+) -> Outcome<Catalog> {
+    let fetch = async |names: &[String]| {
+        Ok(Catalog(ec2.instance_types(names).await?.into_iter().map(|found| (found.name.clone(), found)).collect()))
+    };
+    Ok(cached(store, "cache#types", (names, now, FACTS_LIFETIME), fetch).await?.unwrap_or_default())
+}
+
+/// Pairs of zone and instance type.
+pub(crate) async fn offerings(
+    ec2: &dyn Ec2,
+    store: Store<'_>,
+    names: BTreeSet<String>,
+    now: Timestamp,
+) -> Outcome<Vec<(String, String)>> {
+    cached(store, "cache#offerings", (names, now, FACTS_LIFETIME), async |names| ec2.offerings(names).await).await?
+}
+
+/// Dollars an hour.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct PriceList {
+    pub on_demand: BTreeMap<String, f64>,
+    /// By zone, then by instance type.
+    spot: BTreeMap<String, BTreeMap<String, f64>>,
+}
+
+/// Prices are a nicety: a VPC with no NAT gateway may have no way to the Price List API.
+pub(crate) async fn prices(
+    source: &dyn Prices,
+    store: Store<'_>,
+    names: BTreeSet<String>,
+    now: Timestamp,
+) -> Outcome<PriceList> {
+    let fetch = async |names: &[String]| {
+        let mut list = PriceList::default();
+        let (spot, on_demand) =
+            futures::join!(source.spot(names), join_all(names.iter().map(|name| source.on_demand(name))));
+        for (zone, name, price) in spot? {
+            list.spot.entry(zone).or_default().entry(name).or_insert(price);
+        }
+        for (name, price) in names.iter().zip(on_demand) {
+            list.on_demand.extend(
+                price.inspect_err(|fault| tracing::warn!(%fault)).ok().flatten().map(|price| (name.clone(), price)),
+            );
+        }
+        Ok(list)
+    };
+    Ok(cached(store, "cache#prices", (names, now, PRICES_LIFETIME), fetch).await?.unwrap_or_default())
+}
+
+impl PriceList {
+    /// Each pool is priced at its cheapest type.
+    pub fn monthly_cost(&self, sizes: &[(Pool, u32)], with_control_plane: bool) -> MonthlyCost {
+        let (mut instances, mut volumes, mut from_live_prices) = (0.0, 0.0, true);
+        for (pool, nodes) in sizes.iter().filter(|(_, nodes)| *nodes > 0) {
+            let list = if pool.is_spot() { self.spot.get(&pool.zone) } else { Some(&self.on_demand) };
+            let live = pool.instance_types.iter().filter_map(|name| list?.get(name).copied()).min_by(f64::total_cmp);
+            from_live_prices &= live.is_some();
+            instances += f64::from(*nodes) * live.unwrap_or(pool.relative_price() as f64 / 1e6) * HOURS_A_MONTH;
+            volumes += f64::from(*nodes * pool.disk_gib) * VOLUME_MONTHLY_USD_PER_GIB;
+        }
+        let control_plane = if with_control_plane { CONTROL_PLANE_HOURLY_USD * HOURS_A_MONTH } else { 0.0 };
+        let [control_plane_usd, instances_usd, volumes_usd] =
+            [control_plane, instances, volumes].map(|usd| usd.round() as u64);
+        MonthlyCost {
+            total_usd: control_plane_usd + instances_usd + volumes_usd,
+            control_plane_usd,
+            instances_usd,
+            volumes_usd,
+            from_live_prices,
+        }
+    }
+}

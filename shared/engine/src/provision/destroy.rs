@@ -1,0 +1,107 @@
+//! Removes what Spotfall made for a cluster, in the reverse order of making it, and nothing else.
+
+use spotfall_core::foundation::Surroundings;
+use spotfall_core::spec::Finding;
+
+use super::{Halt, Run, manifests};
+use crate::ports::{Access, Cluster, NodeGroupStatus, StackState};
+use crate::store::Inventory;
+
+impl Run<'_> {
+    /// Returns `Ok` once nothing is left.
+    pub(super) async fn destroy(&mut self) -> Result<(), Halt> {
+        if let Some(cluster) = self.ports.eks.cluster(self.store.cluster).await? {
+            self.leave(&cluster).await?;
+        }
+        self.delete_templates().await?;
+
+        let deployment = self.ports.context.deployment;
+        let name = Surroundings { deployment: &deployment.name, region: &deployment.region, ..Surroundings::default() }
+            .stack_name(self.store.cluster);
+        if let Some(stack) = self.own_stack(&name).await? {
+            if stack.state != StackState::Busy {
+                self.ports.stacks.delete(&name).await?;
+            }
+            return Err(match stack.state {
+                StackState::Stuck(cause) => Halt::FoundationFailed { stack: name, cause },
+                _ => Halt::Destroying(format!("the CloudFormation stack {name}")),
+            });
+        }
+        Ok(self.record(|inventory| *inventory = Inventory::default()).await?)
+    }
+
+    async fn leave(&mut self, cluster: &Cluster) -> Result<(), Halt> {
+        let (eks, deployment) = (self.ports.eks, self.ports.context.deployment);
+        let created = self.created_by_us(cluster);
+        if !deployment.manages(&cluster.tags) {
+            // Without the tag, IAM would refuse. That matters only if something of ours is still in there.
+            let left = created || self.inventory.value.installed || !self.inventory.value.pools.is_empty();
+            return if left {
+                Err(Halt::NotTagged { arn: cluster.arn.clone(), deployment: deployment.name.clone() })
+            } else {
+                Ok(())
+            };
+        }
+        if created && !self.spec.create_cluster {
+            let message =
+                "Spotfall created this cluster, so destroy would delete it; set create_cluster to true to confirm"
+                    .to_owned();
+            return Err(Halt::CannotChange(Finding { path: "create_cluster".to_owned(), message }));
+        }
+        if matches!(cluster.status.as_str(), "CREATING" | "DELETING") {
+            return Err(Halt::Destroying("the cluster".to_owned()));
+        }
+
+        let (ours, others): (Vec<_>, Vec<_>) =
+            eks.node_groups(self.store.cluster, "").await?.into_iter().partition(|group| self.is_ours(&group.tags));
+        // Checked first, so that a cluster that cannot be deleted is not left without its nodes.
+        if created && !others.is_empty() {
+            return Err(Halt::ForeignNodeGroups(
+                others.iter().map(|group| group.name.to_string()).collect::<Vec<_>>().join(", "),
+            ));
+        }
+        for group in ours.iter().filter(|group| {
+            !matches!(group.status, NodeGroupStatus::Deleting | NodeGroupStatus::Creating | NodeGroupStatus::Updating)
+        }) {
+            eks.delete_node_group(self.store.cluster, &group.name).await?;
+        }
+        if !ours.is_empty() {
+            return Err(Halt::Destroying(format!("{} node groups", ours.len())));
+        }
+        self.delete_templates().await?;
+        if !created {
+            return self.withdraw_from(cluster).await;
+        }
+        // Its add-ons and access entries go with it.
+        self.record(|inventory| inventory.endpoint = None).await?;
+        eks.delete_cluster(self.store.cluster).await?;
+        Err(Halt::Destroying("the cluster".to_owned()))
+    }
+
+    async fn withdraw_from(&mut self, cluster: &Cluster) -> Result<(), Halt> {
+        let (eks, settings) = (self.ports.eks, self.ports.settings);
+        if let Some(endpoint) = cluster.endpoint.as_ref().filter(|_| self.inventory.value.installed) {
+            let explain = |fault| Halt::of_kubernetes(fault, cluster.config.public_endpoint);
+            eks.grant(self.store.cluster, &settings.provision_role, &Access::ClusterAdmin, &self.tags).await?;
+            let kubernetes = self.ports.kubernetes.connect(self.store.cluster, endpoint).await.map_err(explain)?;
+            for manifest in manifests::all_installed() {
+                kubernetes.delete(&manifest).await.map_err(explain)?;
+            }
+        }
+        self.record(|inventory| (inventory.endpoint, inventory.installed) = (None, false)).await?;
+        let marks = self.ports.context.deployment.tags_for(self.store.cluster);
+        for role in
+            [&settings.reconcile_role, &settings.provision_role].into_iter().filter(|_| cluster.takes_access_entries)
+        {
+            eks.revoke(self.store.cluster, role, &marks).await?;
+        }
+        Ok(())
+    }
+
+    async fn delete_templates(&mut self) -> Result<(), Halt> {
+        for pool in &self.inventory.value.pools {
+            self.delete_template(&pool.name).await?;
+        }
+        Ok(self.record(|inventory| inventory.pools.clear()).await?)
+    }
+}

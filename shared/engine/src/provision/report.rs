@@ -1,0 +1,126 @@
+//! What a run learns on its way, for status.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use spotfall_core::foundation as outputs;
+use spotfall_core::pool::Pool;
+
+use super::Halt;
+use super::foundation::BuiltFoundation;
+use crate::Deployment;
+use crate::ports::Cluster;
+use crate::status::{Condition, MonthlyCost, Phase, ProvisioningStatus};
+use crate::store::Inventory;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Step {
+    Preflight,
+    Foundation,
+    Cluster,
+    Access,
+    Addons,
+    Pools,
+    Version,
+}
+
+#[derive(Default)]
+pub(super) struct Report {
+    /// Each step reached, with its first trouble.
+    steps: BTreeMap<Step, Option<Halt>>,
+    outputs: BTreeMap<String, Value>,
+    pub warnings: Vec<String>,
+    /// Each pool with its number of instances, once they have been read.
+    pub sizes: Option<Vec<(Pool, u32)>>,
+    pub monthly_cost: Option<MonthlyCost>,
+}
+
+impl Report {
+    pub fn note(&mut self, step: Step, outcome: Result<(), Halt>) {
+        let noted = self.steps.entry(step).or_default();
+        *noted = noted.take().or(outcome.err());
+    }
+
+    pub fn require<T>(&mut self, step: Step, outcome: Result<T, Halt>) -> Result<T, Halt> {
+        self.note(step, outcome.as_ref().map(drop).map_err(Halt::clone));
+        outcome
+    }
+
+    pub fn halts(&self) -> impl Iterator<Item = &Halt> {
+        self.steps.values().flatten()
+    }
+
+    pub fn output(&mut self, name: &str, value: impl Serialize) {
+        self.outputs.extend(Some(json!(value)).filter(|value| !value.is_null()).map(|value| (name.to_owned(), value)));
+    }
+
+    /// The Terraform module's outputs.
+    pub fn describe(&mut self, deployment: &Deployment, name: &str, cluster: &Cluster, foundation: &BuiltFoundation) {
+        self.output("cluster_name", name);
+        self.output("cluster_arn", &cluster.arn);
+        self.output("cluster_version", cluster.version);
+        self.output("cluster_endpoint", cluster.endpoint.as_ref().map(|endpoint| &endpoint.url));
+        self.output(
+            "cluster_certificate_authority",
+            cluster.endpoint.as_ref().map(|endpoint| &endpoint.certificate_authority),
+        );
+        self.output("cluster_security_group_id", &cluster.security_group);
+        self.output("cluster_oidc_issuer_url", &cluster.oidc_issuer);
+        self.output("kms_key_arn", &cluster.kms_key);
+        self.output("resource_tags", &cluster.tags);
+        self.output(
+            "kubeconfig_command",
+            format!("aws eks update-kubeconfig --name {name} --region {}", deployment.region),
+        );
+        for (name, source) in [
+            ("api_security_group_id", outputs::API_SECURITY_GROUP),
+            ("node_security_group_id", outputs::NODE_SECURITY_GROUP),
+            ("cluster_iam_role_arn", outputs::CLUSTER_ROLE),
+            ("node_iam_role_arn", outputs::NODE_ROLE),
+            ("ebs_csi_driver_iam_role_arn", outputs::EBS_DRIVER_ROLE),
+            ("cluster_autoscaler_iam_role_arn", outputs::AUTOSCALER_ROLE),
+            ("oidc_provider_arn", outputs::OIDC_PROVIDER),
+            ("cloudwatch_log_group", outputs::LOG_GROUP),
+        ] {
+            self.output(name, foundation.outputs.get(source));
+        }
+    }
+
+    /// A run that stopped early keeps the outputs and the cost that an earlier one found.
+    pub fn status(
+        &self,
+        halts: &[&Halt],
+        inventory: &Inventory,
+        earlier: Option<ProvisioningStatus>,
+    ) -> ProvisioningStatus {
+        let headline = halts.iter().find(|halt| halt.phase() == Phase::Blocked).or(halts.first());
+        let Condition { phase, reason, message } = condition(headline.copied());
+        let earlier = earlier.filter(|_| self.sizes.is_none() && phase != Phase::Destroyed);
+        let (mut outputs, monthly_cost) =
+            earlier.map(|earlier| (earlier.outputs, earlier.monthly_cost)).unwrap_or_default();
+        outputs.extend(self.outputs.clone());
+        ProvisioningStatus {
+            phase,
+            reason,
+            message,
+            pools: inventory.pools.iter().map(|pool| (pool.name.clone(), pool.state)).collect(),
+            conditions: self
+                .steps
+                .iter()
+                .map(|(step, halt)| (format!("{step:?}").to_lowercase(), condition(halt.as_ref())))
+                .collect(),
+            warnings: self.warnings.clone(),
+            outputs,
+            monthly_cost: self.monthly_cost.clone().or(monthly_cost),
+        }
+    }
+}
+
+fn condition(halt: Option<&Halt>) -> Condition {
+    Condition {
+        phase: halt.map_or(Phase::Ready, Halt::phase),
+        reason: halt.map(|halt| halt.code().to_owned()),
+        message: halt.map(Halt::to_string),
+    }
+}
