@@ -3,16 +3,44 @@ Transform: AWS::Serverless-2016-10-31
 Description: Spotfall keeps GPU workloads on Amazon EKS on the cheapest capacity, inside caps.
 
 Parameters:
+  CreateNetwork:
+    Type: String
+    Default: "false"
+    AllowedValues: ["true", "false"]
+    Description: Make a VPC with a NAT gateway, for the functions and for clusters whose spec names no subnets.
+  NetworkCidr:
+    Type: String
+    Default: 10.80.0.0/16
+    AllowedPattern: ^\d+\.\d+\.0\.0/16$
+    Description: With CreateNetwork, the VPC's range.
   SubnetIds:
     Type: CommaDelimitedList
     Default: ""
     Description: >-
-      For clusters with a private endpoint: private subnets for the two functions that call Kubernetes.
+      Private subnets of an existing VPC, for the two functions that call Kubernetes and for clusters whose spec names none.
       They need a NAT gateway, or VPC endpoints for EKS, EC2, Auto Scaling, CloudFormation, SQS and DynamoDB.
   SecurityGroupIds:
     Type: CommaDelimitedList
     Default: ""
     Description: With SubnetIds, security groups that each cluster's security group admits on port 443.
+  MaxGpusPerCluster:
+    Type: Number
+    Default: 64
+    MinValue: 0
+    Description: No spec's cap and surge together can go above this.
+  BlockedInstanceTypes:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: Globs, such as p5.*, that no spec may use.
+  PermissionsBoundaryArn:
+    Type: String
+    Default: ""
+    Description: For every role that Spotfall creates for a cluster. By default, one that allows only what those roles are for.
+  CreatableClusters:
+    Type: String
+    Default: "*"
+    AllowedPattern: ^[A-Za-z0-9_*-]*$
+    Description: A glob of the cluster names that Spotfall may create. Empty, it can only adopt.
   DevicePluginImage:
     Type: String
     Default: nvcr.io/nvidia/k8s-device-plugin:v0.17.4
@@ -23,7 +51,10 @@ Parameters:
     AllowedValues: [1, 3, 7, 14, 30, 90, 180, 365]
 
 Conditions:
-  InVpc: !Not [!Equals [!Join ["", !Ref SubnetIds], ""]]
+  OwnNetwork: !Equals [!Ref CreateNetwork, "true"]
+  InVpc: !Or [!Condition OwnNetwork, !Not [!Equals [!Join ["", !Ref SubnetIds], ""]]]
+  OwnBoundary: !Equals [!Ref PermissionsBoundaryArn, ""]
+  MayCreateClusters: !Not [!Equals [!Ref CreatableClusters, ""]]
 
 Globals:
   Function:
@@ -45,9 +76,59 @@ Globals:
         RECONCILE_QUEUE: !Ref ReconcileQueue
         PROVISION_QUEUE: !Ref ProvisionQueue
         DEAD_LETTER_QUEUE: !Ref EventDeadLetters
+        CREATABLE_CLUSTERS: !Ref CreatableClusters
+        MAX_GPUS_PER_CLUSTER: !Ref MaxGpusPerCluster
+        BLOCKED_INSTANCE_TYPES: !Join [",", !Ref BlockedInstanceTypes]
 
 Resources:
-  # Storage. The tables outlive the stack, as the clusters do.
+  # The network, the boundary and the tables outlive the stack, as the clusters do.
+
+  Network:
+    Type: AWS::CloudFormation::Stack
+    Condition: OwnNetwork
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Metadata:
+      # sam deploy uploads the local template.
+      cfn-lint: {config: {ignore_checks: [W3002]}}
+    Properties:
+      TemplateURL: network.yaml
+      Parameters: {Cidr: !Ref NetworkCidr}
+
+  Boundary:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: OwnBoundary
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Properties:
+      Description: The most that a role made by Spotfall can do. It has no way to create, change, pass or assume a role.
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action:
+              - ec2:Describe*
+              - ec2:*NetworkInterface*
+              - ec2:*PrivateIpAddresses
+              - ec2:*Volume
+              - ec2:*Snapshot
+              - ec2:*SecurityGroup
+              - ec2:*SecurityGroupIngress
+              - ec2:*Route
+              - ec2:*Tags
+              - elasticloadbalancing:*
+              - autoscaling:Describe*
+              - autoscaling:SetDesiredCapacity
+              - autoscaling:TerminateInstanceInAutoScalingGroup
+              - ecr:BatchGetImage
+              - ecr:BatchImportUpstreamImage
+              - ecr:GetAuthorizationToken
+              - ecr:GetDownloadUrlForLayer
+              - eks:Describe*
+              - eks-auth:AssumeRoleForPodIdentity
+              - kms:DescribeKey
+              - iam:CreateServiceLinkedRole
+            Resource: "*"
 
   SpecsTable:
     Type: AWS::DynamoDB::Table
@@ -211,7 +292,11 @@ Resources:
       MemorySize: 512
       # A pass that waits sends itself a delayed message, which Lambda would cut off as a loop.
       RecursiveLoop: Allow
-      VpcConfig: !If [InVpc, {SubnetIds: !Ref SubnetIds, SecurityGroupIds: !Ref SecurityGroupIds}, !Ref AWS::NoValue]
+      VpcConfig: !If
+        - InVpc
+        - SubnetIds: !If [OwnNetwork, !Split [",", !GetAtt Network.Outputs.PrivateSubnetIds], !Ref SubnetIds]
+          SecurityGroupIds: !If [OwnNetwork, [!GetAtt Network.Outputs.FunctionSecurityGroupId], !Ref SecurityGroupIds]
+        - !Ref AWS::NoValue
       Events:
         Wakes:
           Type: SQS
@@ -232,12 +317,19 @@ Resources:
       # The provision lease is set to outlast this.
       Timeout: 90
       RecursiveLoop: Allow
-      VpcConfig: !If [InVpc, {SubnetIds: !Ref SubnetIds, SecurityGroupIds: !Ref SecurityGroupIds}, !Ref AWS::NoValue]
+      VpcConfig: !If
+        - InVpc
+        - SubnetIds: !If [OwnNetwork, !Split [",", !GetAtt Network.Outputs.PrivateSubnetIds], !Ref SubnetIds]
+          SecurityGroupIds: !If [OwnNetwork, [!GetAtt Network.Outputs.FunctionSecurityGroupId], !Ref SecurityGroupIds]
+        - !Ref AWS::NoValue
       Environment:
         Variables:
           PROVISION_ROLE: !GetAtt ProvisionRole.Arn
           RECONCILE_ROLE: !GetAtt ReconcileRole.Arn
           FOUNDATION_ROLE: !GetAtt FoundationRole.Arn
+          PERMISSIONS_BOUNDARY: !If [OwnBoundary, !Ref Boundary, !Ref PermissionsBoundaryArn]
+          SUBNET_IDS: !If [OwnNetwork, !GetAtt Network.Outputs.PrivateSubnetIds, !Join [",", !Ref SubnetIds]]
+          SECURITY_GROUP_IDS: !If [OwnNetwork, !GetAtt Network.Outputs.FunctionSecurityGroupId, !Join [",", !Ref SecurityGroupIds]]
           DEVICE_PLUGIN_IMAGE: !Ref DevicePluginImage
       Events:
         Wakes:
@@ -279,13 +371,13 @@ Resources:
                 Action: [dynamodb:DescribeStream, dynamodb:GetRecords, dynamodb:GetShardIterator]
                 Resource: !GetAtt SpecsTable.StreamArn
               - Effect: Allow
-                Action: dynamodb:ListStreams
+                Action: [dynamodb:ListStreams, ec2:DescribeInstanceTypes]
                 Resource: "*"
               - Effect: Allow
                 Action: dynamodb:GetItem
                 Resource: !GetAtt SpecsTable.Arn
               - Effect: Allow
-                Action: [dynamodb:GetItem, dynamodb:PutItem, dynamodb:DeleteItem]
+                Action: [dynamodb:GetItem, dynamodb:PutItem]
                 Resource: !GetAtt StateTable.Arn
               - Effect: Allow
                 Action: sqs:SendMessage
@@ -401,23 +493,28 @@ Resources:
                 Action:
                   - autoscaling:DescribeAutoScalingGroups
                   - ec2:DescribeSubnets
+                  - ec2:DescribeInstanceTypes
                   - ec2:DescribeInstanceTypeOfferings
+                  - ec2:DescribeSpotPriceHistory
+                  - pricing:GetProducts
                   - ec2:DescribeLaunchTemplates
                 Resource: "*"
               - Sid: AnyClusterSoThatStatusCanAskForTheTag
                 Effect: Allow
                 Action: eks:DescribeCluster
                 Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:cluster/*
-              # The owner's tag is the consent. No statement lets this role put it on a cluster that lacks it.
+              # The owner's tag is the consent.
               - Sid: AdoptedClustersOnly
                 Effect: Allow
                 Action: [eks:ListNodegroups, eks:CreateNodegroup, eks:TagResource]
                 Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:cluster/*
                 Condition:
                   StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
+                  # An adopted cluster must not be turned into a created one.
+                  "Null": {"aws:RequestTag/spotfall:created-by": "true"}
               - Effect: Allow
                 Action: eks:DescribeNodegroup
-                Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:nodegroup/*/spotfall-*/*
+                Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:nodegroup/*
               - Sid: TagsOnCreation
                 Effect: Allow
                 Action: eks:TagResource
@@ -519,7 +616,7 @@ Resources:
             Condition:
               StringEquals: {"aws:RequestTag/spotfall:managed-by": !Ref AWS::StackName}
           - Effect: Allow
-            Action: eks:UpdateAccessEntry
+            Action: [eks:UpdateAccessEntry, eks:DeleteAccessEntry]
             Resource:
               - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${ProvisionRole}/*
               - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${ReconcileRole}/*
@@ -528,6 +625,83 @@ Resources:
           - Effect: Allow
             Action: eks:AssociateAccessPolicy
             Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${ProvisionRole}/*
+            Condition:
+              StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
+
+  # All that creating clusters adds to the provision role.
+  ClusterCreationPolicy:
+    Type: AWS::IAM::Policy
+    Condition: MayCreateClusters
+    Properties:
+      PolicyName: created-clusters
+      Roles: [!Ref ProvisionRole]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: [eks:DescribeClusterVersions, eks:DescribeAddonVersions]
+            Resource: "*"
+          - Effect: Allow
+            Action: eks:CreateCluster
+            Resource: "*"
+            Condition:
+              StringEquals: {"aws:RequestTag/spotfall:created-by": !Ref AWS::StackName}
+          # IAM cannot tell tagging at creation from tagging later, so the name is the only limit here.
+          - Sid: TagsOnCreation
+            Effect: Allow
+            Action: eks:TagResource
+            Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:cluster/${CreatableClusters}
+            Condition:
+              StringEquals: {"aws:RequestTag/spotfall:created-by": !Ref AWS::StackName}
+          - Sid: CreatedClustersOnly
+            Effect: Allow
+            Action:
+              - eks:UpdateClusterConfig
+              - eks:UpdateClusterVersion
+              - eks:DeleteCluster
+              - eks:CreateAccessEntry
+              - eks:ListAddons
+              - eks:CreateAddon
+              - eks:CreatePodIdentityAssociation
+            Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:cluster/${CreatableClusters}
+            Condition:
+              StringEquals: {"aws:ResourceTag/spotfall:created-by": !Ref AWS::StackName}
+          - Effect: Allow
+            Action: eks:DescribeAddon
+            Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:addon/${CreatableClusters}/*
+          - Effect: Allow
+            Action: eks:TagResource
+            Resource:
+              - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:addon/${CreatableClusters}/*
+              - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/${CreatableClusters}/*
+              - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:podidentityassociation/${CreatableClusters}/*
+            Condition:
+              StringEquals: {"aws:RequestTag/spotfall:managed-by": !Ref AWS::StackName}
+          - Effect: Allow
+            Action: [eks:UpdateAddon, eks:DeleteAddon, eks:AssociateAccessPolicy, eks:DeleteAccessEntry]
+            Resource:
+              - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:addon/${CreatableClusters}/*
+              - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/${CreatableClusters}/*
+            Condition:
+              StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
+          # The rest are never called. EKS checks that the caller holds them.
+          - Effect: Allow
+            Action: [eks:UpdatePodIdentityAssociation, eks:DeletePodIdentityAssociation]
+            Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:podidentityassociation/${CreatableClusters}/*
+          - Effect: Allow
+            Action: [iam:GetRole, iam:ListAttachedRolePolicies, iam:PassRole]
+            Resource:
+              - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-eks-*
+              - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-ebs-*
+          - Effect: Allow
+            Action: iam:CreateServiceLinkedRole
+            Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/aws-service-role/*
+            Condition:
+              StringEquals: {"iam:AWSServiceName": eks.amazonaws.com}
+          - Sid: KeysWhoseOwnerAgrees
+            Effect: Allow
+            Action: [kms:DescribeKey, kms:CreateGrant]
+            Resource: !Sub arn:${AWS::Partition}:kms:${AWS::Region}:${AWS::AccountId}:key/*
             Condition:
               StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
 
@@ -542,29 +716,94 @@ Resources:
           PolicyDocument:
             Version: "2012-10-17"
             Statement:
+              - Sid: RolesInsideTheBoundaryOnly
+                Effect: Allow
+                Action: [iam:CreateRole, iam:PutRolePermissionsBoundary, iam:PutRolePolicy, iam:AttachRolePolicy]
+                Resource:
+                  - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-node-*
+                  - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-eks-*
+                  - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-ebs-*
+                  - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-ca-*
+                Condition:
+                  ArnEquals:
+                    iam:PermissionsBoundary: !If [OwnBoundary, !Ref Boundary, !Ref PermissionsBoundaryArn]
               - Effect: Allow
                 Action:
-                  - iam:CreateRole
                   - iam:DeleteRole
                   - iam:GetRole
                   - iam:TagRole
                   - iam:UntagRole
                   - iam:ListRoleTags
                   - iam:GetRolePolicy
+                  - iam:DeleteRolePolicy
                   - iam:ListRolePolicies
                   - iam:ListAttachedRolePolicies
                   - iam:DetachRolePolicy
-                Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-node-*
-              - Sid: NodePoliciesOnly
-                Effect: Allow
-                Action: iam:AttachRolePolicy
-                Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-node-*
+                Resource:
+                  - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-node-*
+                  - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-eks-*
+                  - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-ebs-*
+                  - !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-ca-*
+              - Effect: Allow
+                Action:
+                  - iam:CreateOpenIDConnectProvider
+                  - iam:DeleteOpenIDConnectProvider
+                  - iam:GetOpenIDConnectProvider
+                  - iam:TagOpenIDConnectProvider
+                  - iam:UntagOpenIDConnectProvider
+                  - iam:ListOpenIDConnectProviderTags
+                Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:oidc-provider/oidc.eks.*
+              - Effect: Allow
+                Action:
+                  - logs:CreateLogGroup
+                  - logs:DeleteLogGroup
+                  - logs:PutRetentionPolicy
+                  - logs:DeleteRetentionPolicy
+                  - logs:TagResource
+                  - logs:UntagResource
+                  - logs:ListTagsForResource
+                Resource: !Sub arn:${AWS::Partition}:logs:${AWS::Region}:${AWS::AccountId}:log-group:/aws/eks/*
+              - Effect: Allow
+                Action: [logs:DescribeLogGroups, kms:ListAliases, ec2:DescribeSecurityGroups, ec2:DescribeVpcs]
+                Resource: "*"
+              - Effect: Allow
+                Action: [kms:CreateKey, kms:TagResource, ec2:CreateSecurityGroup]
+                Resource: "*"
                 Condition:
-                  ArnEquals:
-                    iam:PolicyARN:
-                      - !Sub arn:${AWS::Partition}:iam::aws:policy/AmazonEKSWorkerNodePolicy
-                      - !Sub arn:${AWS::Partition}:iam::aws:policy/AmazonEKS_CNI_Policy
-                      - !Sub arn:${AWS::Partition}:iam::aws:policy/AmazonEC2ContainerRegistryPullOnly
+                  StringEquals: {"aws:RequestTag/spotfall:managed-by": !Ref AWS::StackName}
+              - Effect: Allow
+                Action: ec2:CreateSecurityGroup
+                Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:*:vpc/*
+              - Effect: Allow
+                Action: ec2:CreateTags
+                Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:security-group/*
+                Condition:
+                  StringEquals: {"ec2:CreateAction": CreateSecurityGroup}
+              - Sid: OwnKeysAndSecurityGroupsOnly
+                Effect: Allow
+                Action:
+                  - kms:DescribeKey
+                  - kms:GetKeyPolicy
+                  - kms:PutKeyPolicy
+                  - kms:GetKeyRotationStatus
+                  - kms:EnableKeyRotation
+                  - kms:ListResourceTags
+                  - kms:TagResource
+                  - kms:UntagResource
+                  - kms:CreateAlias
+                  - kms:DeleteAlias
+                  - kms:ScheduleKeyDeletion
+                  - ec2:AuthorizeSecurityGroupIngress
+                  - ec2:RevokeSecurityGroupIngress
+                  - ec2:DeleteSecurityGroup
+                  - ec2:CreateTags
+                  - ec2:DeleteTags
+                Resource: "*"
+                Condition:
+                  StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
+              - Effect: Allow
+                Action: [kms:CreateAlias, kms:DeleteAlias]
+                Resource: !Sub arn:${AWS::Partition}:kms:${AWS::Region}:${AWS::AccountId}:alias/${AWS::StackName}/*
               - Effect: Allow
                 Action:
                   - cloudwatch:PutMetricAlarm
@@ -585,6 +824,10 @@ Outputs:
   AdoptionTag:
     Description: The tag that a cluster's owner sets to let this deployment adopt it.
     Value: !Sub spotfall:managed-by=${AWS::StackName}
+  DefaultSubnetIds:
+    Condition: InVpc
+    Description: Where a cluster goes if its spec names no subnets.
+    Value: !If [OwnNetwork, !GetAtt Network.Outputs.PrivateSubnetIds, !Join [",", !Ref SubnetIds]]
   AlarmTopicArn:
     Description: An alarm that notifies this topic wakes a pass.
     Value: !Ref AlarmTopic
