@@ -50,7 +50,7 @@ def install_kubernetes(folder: Path) -> None:
 
 
 def main() -> None:
-    for name in ("build", "test"):
+    for name in ("build", "test", "moto"):
         ensure(name, requirements_of(name).read_text(), install_python_tools)
     ensure("kubernetes", "\n".join(KUBERNETES_PACKAGES), install_kubernetes)
 

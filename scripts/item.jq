@@ -7,4 +7,4 @@ def attribute:
   elif type == "boolean" then {BOOL: .}
   else {NULL: true}
   end;
-.spec | map_values(attribute)
+.spec // error("the spec is refused: \(.errors)") | map_values(attribute)

@@ -1,8 +1,8 @@
 import os
 
 import pytest
-from harness.stack import local_stack
-from harness.support import example, wait_for
+from harness.stack import CLUSTER, ZONES, local_stack
+from harness.support import example
 
 # Before any client exists, so that no test can reach an account or a metadata service.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
@@ -10,27 +10,43 @@ os.environ.pop("AWS_PROFILE", None)
 
 
 @pytest.fixture(scope="session")
-def whole_stack(tmp_path_factory):
-    with local_stack(tmp_path_factory.mktemp("stack")) as running:
+def with_a_cluster(tmp_path_factory):
+    with local_stack(tmp_path_factory.mktemp("adopted"), CLUSTER, ZONES) as running:
+        running.change_cluster(tags={}, takes_access_entries=False)
         yield running
 
 
-@pytest.fixture
-def stack(whole_stack):
-    yield whole_stack
+@pytest.fixture(scope="session")
+def with_an_empty_account(tmp_path_factory):
+    zones = [*ZONES, "us-east-1c"]
+    with local_stack(tmp_path_factory.mktemp("created"), "ray-prod", zones, "CreateNetwork=true") as running:
+        running.use_the_deployments_network()
+        yield running
+
+
+def watched(running):
+    yield running
     # pytest shows this only for a test that failed.
-    print(
-        whole_stack.status("provisioning"), whole_stack.status("capacity"), *whole_stack.spotfall.logs()[-30:], sep="\n"
-    )
-    faults, whole_stack.face.faults = whole_stack.face.faults, []
+    print(*map(running.status, ("spec", "provisioning", "capacity")), *running.spotfall.logs()[-10:], sep="\n")
+    faults, running.face.faults = running.face.faults, []
     assert not faults, faults[0]
 
 
 @pytest.fixture
+def stack(with_a_cluster):
+    yield from watched(with_a_cluster)
+
+
+@pytest.fixture
+def account(with_an_empty_account):
+    yield from watched(with_an_empty_account)
+
+
+@pytest.fixture
 def adopted(stack):
-    """For tests that need an adopted cluster, whether or not the story of one has run before them."""
+    """For tests that need an adopted cluster, wherever the story of one has got to."""
     if stack.status("provisioning").get("phase") != "ready":
-        stack.face.cluster.tags.update([stack.spotfall.outputs["AdoptionTag"].split("=")])
-        stack.face.cluster.authentication_mode = "API"
+        stack.consent()
+        stack.change_cluster(takes_access_entries=True)
         stack.spotfall.specs.put_item(Item=example("spec.yaml"))
-        wait_for("adoption", lambda: stack.status("provisioning").get("phase") == "ready", 120)
+        stack.provisioning_reaches("ready")

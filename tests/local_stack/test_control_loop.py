@@ -16,25 +16,8 @@ def spec(group=(), **changes):
     return document
 
 
-def wake(stack, queue):
-    sqs = stack.spotfall.clients["sqs"]
-    sqs.send_message(QueueUrl=stack.spotfall.ids[queue], MessageBody=json.dumps({"cluster_name": CLUSTER}))
-
-
-def provisioning_reaches(stack, phase, reason=None):
-    def reached():
-        status = stack.status("provisioning")
-        return (status.get("phase"), status.get("reason")) == (phase, reason) and status
-
-    return wait_for(f"{phase} {reason}", reached, 120)
-
-
 def waits(stack, kind):
     return [wait for wait in stack.status("capacity").get("waits", []) if wait["reason"]["kind"] == kind]
-
-
-def calls(stack, action):
-    return [call.parameters for call in stack.face.calls if call.action == action]
 
 
 def our_instances(stack):
@@ -48,29 +31,29 @@ def test_a_bad_spec_is_refused_with_the_field_and_the_cause(stack):
     assert status["errors"] == [
         {"path": "gpu_worker_groups.inference.max_sise", "message": "unknown key; did you mean max_size?"}
     ]
-    assert stack.face.calls == []
+    assert {call.action for call in stack.face.calls} == {"ec2:DescribeInstanceTypes"}
 
 
 def test_adoption_waits_for_the_owners_tag_and_for_access_entries(stack):
     stack.spotfall.specs.put_item(Item=spec())
-    assert "aws eks tag-resource" in provisioning_reaches(stack, "blocked", "not_tagged")["message"]
-    stack.face.cluster.tags.update([stack.spotfall.outputs["AdoptionTag"].split("=")])
-    wake(stack, "ProvisionQueue")
-    assert "API_AND_CONFIG_MAP" in provisioning_reaches(stack, "blocked", "no_access_entries")["message"]
-    assert {call.action for call in stack.face.calls} == {"eks:DescribeCluster"}
+    assert "aws eks tag-resource" in stack.provisioning_reaches("blocked", "not_tagged")["message"]
+    stack.consent()
+    stack.wake("ProvisionQueue")
+    assert "API_AND_CONFIG_MAP" in stack.provisioning_reaches("blocked", "no_access_entries")["message"]
+    assert {call.action for call in stack.face.calls} == {"ec2:DescribeInstanceTypes", "eks:DescribeCluster"}
 
 
 def test_pools_are_built_empty_and_hardened(stack):
-    stack.face.cluster.authentication_mode = "API"
-    wake(stack, "ProvisionQueue")
-    assert list(provisioning_reaches(stack, "ready")["pools"].values()) == ["usable"] * 2 * len(ZONES)
+    stack.change_cluster(takes_access_entries=True)
+    stack.wake("ProvisionQueue")
+    assert list(stack.provisioning_reaches("ready")["pools"].values()) == ["usable"] * 2 * len(ZONES)
 
-    for request in calls(stack, "eks:CreateNodegroup"):
+    for request in stack.calls("eks:CreateNodegroup"):
         assert request["scalingConfig"]["desiredSize"] == 0
         assert request["amiType"] == "AL2023_x86_64_NVIDIA"
         assert stack.spotfall.clients["iam"].get_role(RoleName=request["nodeRole"].split("/")[-1])
-    templates = [request["LaunchTemplateData"] for request in calls(stack, "ec2:CreateLaunchTemplate")]
-    assert len(templates) == len(calls(stack, "eks:CreateNodegroup")) == 2 * len(ZONES)
+    templates = [request["LaunchTemplateData"] for request in stack.calls("ec2:CreateLaunchTemplate")]
+    assert len(templates) == len(stack.calls("eks:CreateNodegroup")) == 2 * len(ZONES)
     for data in templates:
         assert data["MetadataOptions"] == {
             "HttpEndpoint": "enabled",
@@ -168,7 +151,7 @@ def test_it_moves_back_when_spot_returns_and_a_budget_allows(stack):
     assert stack.running_on("inference") == ["ON_DEMAND"] * CAP
 
     stack.kubernetes.request("DELETE", f"{budgets}/none")
-    wake(stack, "ReconcileQueue")
+    stack.wake("ReconcileQueue")
     wait_for("pods back on Spot", lambda: stack.running_on("inference") == ["SPOT"] * CAP, 300)
     wait_for("end of the stand-ins", lambda: [each["capacity_type"] for each in our_instances(stack)] == ["SPOT"] * CAP)
     assert stack.peak_gpus == CAP + 1
@@ -193,7 +176,7 @@ def test_a_changed_spec_relabels_pools_and_adds_a_cpu_group(stack):
     wait_for(
         "CPU pools", lambda: list(stack.status("provisioning")["pools"].values()) == ["usable"] * 3 * len(ZONES), 120
     )
-    provisioning_reaches(stack, "ready")
+    stack.provisioning_reaches("ready")
     for group in stack.fleet("node_groups").values():
         if group["tags"]["spotfall:group"] == "inference":
             assert group["labels"]["team"] == "vision"
@@ -236,7 +219,7 @@ def test_someone_elses_instance_is_never_touched(stack):
     stack.set_spot(0)
     wait_for(
         "look-up of its owner",
-        lambda: any(instance in json.dumps(call) for call in calls(stack, "ec2:DescribeInstances")),
+        lambda: any(instance in json.dumps(call) for call in stack.calls("ec2:DescribeInstances")),
     )
     for function in ("Provision", "Reconcile"):
         record = {"eventSource": "aws:sqs", "messageId": "1", "body": json.dumps({"cluster_name": CLUSTER})}
@@ -248,17 +231,12 @@ def test_someone_elses_instance_is_never_touched(stack):
     assert theirs["name"] not in writes
 
 
-def test_every_call_to_the_fleet_is_an_action_of_the_callers_role(stack):
-    """ministack enforces the roles on its own services. This covers the three that the fleet model serves."""
-    roles = {function["Role"]: name for name, function in stack.spotfall.functions.items()}
-
-    def is_granted(function, action):
-        granted = [
-            statement["Action"] for policy in stack.spotfall.policies(function) for statement in policy["Statement"]
-        ]
-        return any(action in ([each] if isinstance(each, str) else each) for each in granted)
-
-    made = {(roles[stack.authenticator.sessions[call.access_key][0]], call.action) for call in stack.face.calls}
-    assert len(made) > 20
-    assert [call for call in made if not is_granted(*call)] == []
+def test_destroy_takes_spotfall_out_and_leaves_the_cluster(stack):
+    stack.spotfall.specs.put_item(Item=spec(lifecycle="destroy"))
+    stack.provisioning_reaches("destroyed", "destroyed")
+    assert (list(stack.fleet("node_groups")), list(stack.fleet("templates"))) == (["spotfall-lookalike"], ["theirs"])
+    assert stack.fleet("cluster", name=CLUSTER)["status"] == "ACTIVE"
+    assert stack.authenticator.entries == {}
+    assert stack.kubernetes.items("/apis/apps/v1/daemonsets") == []
+    assert "spotfall" not in json.dumps(stack.kubernetes.items("/apis/rbac.authorization.k8s.io/v1/clusterroles"))
     assert stack.spotfall.take_dead_letters() == []

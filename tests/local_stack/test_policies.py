@@ -12,6 +12,39 @@ NODE_GROUP = f"arn:aws:eks:{REGION}:{ACCOUNT}:nodegroup/any/spotfall-any/1"
 SCALING_GROUP = f"arn:aws:autoscaling:{REGION}:{ACCOUNT}:autoScalingGroup:1:autoScalingGroupName/any"
 INSTANCE = f"arn:aws:ec2:{REGION}:{ACCOUNT}:instance/i-1"
 
+LOGS = {"Lambda writes the logs": "logs:CreateLogStream logs:PutLogEvents"}
+POLLING = {"Lambda polls the queue": "sqs:ReceiveMessage sqs:DeleteMessage sqs:GetQueueAttributes"}
+# For each function, why it holds the actions that no run here shows as a call.
+UNSEEN = {
+    "SpecChange": {
+        **LOGS,
+        "Lambda finds the stream": "dynamodb:DescribeStream dynamodb:ListStreams",
+        "Lambda polls it": "dynamodb:GetRecords dynamodb:GetShardIterator",
+    },
+    "Interruption": LOGS,
+    "PendingPods": LOGS,
+    "Reconcile": {
+        **LOGS,
+        **POLLING,
+        "Lowering a pool that has busy nodes": "autoscaling:SetInstanceProtection",
+        "The same, if protection does not hold": "autoscaling:SuspendProcesses autoscaling:ResumeProcesses",
+        "An instance that outlives its notice": "ec2:DescribeInstances ec2:TerminateInstances",
+    },
+    "Provision": {
+        **LOGS,
+        **POLLING,
+        "Someone has changed the groups of reconcile's access entry": "eks:UpdateAccessEntry",
+        "Handing a role to EKS or CloudFormation": "iam:PassRole",
+        "An account's first cluster and first node group": "iam:CreateServiceLinkedRole",
+        "CreateNodegroup checks them": "ec2:RunInstances ec2:CreateTags iam:GetRole iam:ListAttachedRolePolicies",
+        "EKS reads the template as the caller": "ec2:DescribeLaunchTemplateVersions ec2:DescribeKeyPairs",
+        "EKS reads the network as the caller": "ec2:DescribeRouteTables ec2:DescribeSecurityGroups ec2:DescribeVpcs",
+        "EKS checks them on an encrypted CreateCluster": "kms:DescribeKey kms:CreateGrant",
+        "Creating an add-on with Pod Identity": "eks:CreatePodIdentityAssociation",
+        "Changing one": "eks:UpdatePodIdentityAssociation eks:DeletePodIdentityAssociation",
+    },
+}
+
 
 def allows(stack, function, action, resource, managed_by, principal=None):
     role = stack.spotfall.functions[function]["Role"]
@@ -40,7 +73,14 @@ def test_a_change_needs_this_deployments_tag(stack, function, action, resource):
     assert not allows(stack, function, action, resource, managed_by=None)
 
 
-def test_provision_cannot_let_another_role_into_a_cluster(stack):
+@pytest.mark.parametrize(
+    "action", ["eks:DeleteCluster", "eks:UpdateClusterConfig", "eks:UpdateClusterVersion", "eks:CreateAddon"]
+)
+def test_an_adopted_cluster_cannot_be_changed_or_deleted(stack, action):
+    assert not allows(stack, "Provision", action, CLUSTER, managed_by="spotfall")
+
+
+def test_provision_cannot_let_another_role_into_an_adopted_cluster(stack):
     assert not allows(
         stack, "Provision", "eks:CreateAccessEntry", CLUSTER, "spotfall", f"arn:aws:iam::{ACCOUNT}:role/other"
     )
@@ -55,3 +95,20 @@ def test_the_foundation_that_was_really_created_passes_cfn_lint(stack, adopted, 
     template.write_text(json.dumps(stacks.get_template(StackName=name)["TemplateBody"]))
     linted = subprocess.run([TOOLS / "build/bin/cfn-lint", template], capture_output=True, text=True)
     assert linted.returncode == 0, linted.stdout
+
+
+def granted(stack, function):
+    listed = [statement["Action"] for policy in stack.spotfall.policies(function) for statement in policy["Statement"]]
+    return {action for each in listed for action in ([each] if isinstance(each, str) else each)}
+
+
+def test_the_calls_seen_and_the_actions_granted_account_for_each_other(stack, account):
+    """This needs the two stories to have run, since it holds their calls against the roles."""
+    seen = stack.actions_seen() | account.actions_seen()
+    for function, reasons in UNSEEN.items():
+        called = {action for caller, action in seen if caller == function}
+        allowed = granted(stack, function)
+        assert called - allowed == set(), f"{function} makes calls that its role lacks"
+        explained = {action for actions in reasons.values() for action in actions.split()}
+        assert explained - allowed == set(), f"{function} lacks what AWS needs it to hold"
+        assert allowed - called - explained == set(), f"{function} holds actions that nothing explains"

@@ -4,11 +4,11 @@ import csv
 import json
 import subprocess
 from collections import Counter
-from pathlib import Path
 
 import pytest
+from harness.support import ROOT, TOOLS
 
-COMMAND = Path(__file__).resolve().parents[2] / "target/release/spotfall"
+COMMAND = ROOT / "target/release/spotfall"
 CAP = 32
 
 
@@ -105,6 +105,9 @@ def test_every_event_sample_is_understood_or_ignored(outside_data):
         assert {kind for kind, _ in events} == {expected}, name
 
 
-def test_the_terraform_modules_own_inputs_are_accepted(outside_data):
+def test_the_terraform_modules_own_inputs_are_accepted_and_render_cleanly(outside_data, tmp_path):
     for path in files(outside_data, "module-inputs/*.json"):
         assert spotfall("validate", path)["spec"]["gpu_worker_groups"], path
+        (tmp_path / path.name).write_text(json.dumps(spotfall("render", path)))
+    linted = subprocess.run([TOOLS / "build/bin/cfn-lint", *files(tmp_path, "*.json")], capture_output=True, text=True)
+    assert linted.returncode == 0, linted.stdout

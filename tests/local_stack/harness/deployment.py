@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import subprocess
+import sys
+from pathlib import Path
 
 import boto3
 import requests
@@ -20,7 +22,7 @@ class Deployment:
         self.session = boto3.Session("test", "test", region_name=REGION)
         self.clients = {
             name: self.session.client(name, endpoint_url=url)
-            for name in ("cloudformation", "events", "iam", "lambda", "logs", "sns", "sqs")
+            for name in ("cloudformation", "ec2", "events", "iam", "kms", "lambda", "logs", "sns", "sqs")
         }
         [stack] = self.clients["cloudformation"].describe_stacks(StackName=STACK)["Stacks"]
         self.outputs = {output["OutputKey"]: output["OutputValue"] for output in stack["Outputs"]}
@@ -82,7 +84,13 @@ class Deployment:
     def policies(self, function):
         iam, role = self.clients["iam"], self.functions[function]["Role"].split("/")[-1]
         names = iam.list_role_policies(RoleName=role)["PolicyNames"]
-        return [iam.get_role_policy(RoleName=role, PolicyName=name)["PolicyDocument"] for name in names]
+        inline = [iam.get_role_policy(RoleName=role, PolicyName=name)["PolicyDocument"] for name in names]
+        attached = [
+            policy["PolicyArn"] for policy in iam.list_attached_role_policies(RoleName=role)["AttachedPolicies"]
+        ]
+        return inline + [
+            iam.get_policy_version(PolicyArn=arn, VersionId="v1")["PolicyVersion"]["Document"] for arn in attached
+        ]
 
     def take_dead_letters(self):
         sqs, queue = self.clients["sqs"], self.outputs["DeadLetterQueueUrl"]
@@ -101,7 +109,7 @@ def is_up(url):
 
 
 @contextlib.contextmanager
-def deployment(folder, face_url):
+def deployment(folder, face_url, parameters):
     port = free_port()
     url = f"http://{LOOPBACK}:{port}"
     # Nothing of the user's own AWS setup gets through. The functions inherit this too.
@@ -114,7 +122,7 @@ def deployment(folder, face_url):
         "AWS_DEFAULT_REGION": REGION,
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_ENDPOINT_URL": url,
-        **{f"AWS_ENDPOINT_URL_{service}": face_url for service in ("EKS", "EC2", "AUTO_SCALING")},
+        **{f"AWS_ENDPOINT_URL_{service}": face_url for service in ("EKS", "EC2", "AUTO_SCALING", "PRICING")},
         "SAM_CLI_TELEMETRY": "0",
         "DOCKER_HOST": f"unix://{folder}/no-docker.sock",
         "BIND_HOST": LOOPBACK,
@@ -123,11 +131,19 @@ def deployment(folder, face_url):
         "SFTP_ENABLED": "0",
         # Each function gets its own role's credentials, and ministack enforces the role's policy.
         "AUTH": "true",
+        "ACTIONS_SEEN": str(folder / "actions"),
     }
-    with process(folder / "ministack.log", TOOLS / "test/bin/ministack", env=environment):
+    with process(
+        folder / "ministack.log", sys.executable, Path(__file__).with_name("ministack_launcher.py"), env=environment
+    ):
         wait_for("ministack", lambda: is_up(url))
         deployed = subprocess.run(
-            [TOOLS / "build/bin/sam", "deploy"], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300
+            [TOOLS / "build/bin/sam", "deploy", *(["--parameter-overrides", *parameters] if parameters else [])],
+            cwd=ROOT,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=300,
         )
         assert deployed.returncode == 0, deployed.stdout + deployed.stderr
         yield Deployment(url)

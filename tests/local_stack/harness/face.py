@@ -1,5 +1,6 @@
-"""The fleet model's HTTP face: the EKS, Auto Scaling and EC2 calls that Spotfall makes."""
+"""The fleet model's HTTP face: the EKS, Auto Scaling, EC2 and price calls that Spotfall makes."""
 
+import json
 import re
 import traceback
 from collections import namedtuple
@@ -7,6 +8,7 @@ from collections import namedtuple
 from botocore import xform_name
 
 from . import wire
+from .eks_face import Eks
 from .fleet import Refused
 
 Call = namedtuple("Call", "access_key action parameters")
@@ -29,15 +31,19 @@ def filtered_by(name, request):
 
 class Face:
     def __init__(self, fleet, entries):
-        self.cluster = Eks(fleet, entries)
-        self.services = {"autoscaling": AutoScaling(fleet), "ec2": Ec2(fleet), "eks": self.cluster}
+        self.services = {
+            "autoscaling": AutoScaling(fleet),
+            "ec2": Ec2(fleet),
+            "eks": Eks(fleet, entries),
+            "pricing": Pricing(fleet),
+        }
         self.calls = []
         self.faults = []  # Requests that are invalid, or that this face does not know.
 
     def __call__(self, method, path, headers, body):
         access_key, service = re.search(r"Credential=(\w+)/\d+/[\w-]+/(\w+)/", headers["Authorization"]).groups()
         try:
-            operation, parameters = wire.read_request(service, method, path, body)
+            operation, parameters = wire.read_request(service, method, path, headers, body)
             self.calls.append(Call(access_key, f"{service}:{operation.name}", parameters))
             result = getattr(self.services[service], xform_name(operation.name))(parameters)
             return wire.write_reply(service, operation, result)
@@ -168,6 +174,36 @@ class Ec2:
         offerings = self.fleet("offerings", instance_types=filtered_by("instance-type", request))
         return {"InstanceTypeOfferings": [{"Location": zone, "InstanceType": name} for zone, name in offerings]}
 
+    def describe_instance_types(self, request):
+        def described(found):
+            gpus = {"GpuInfo": {"Gpus": [{"Manufacturer": "NVIDIA", "Count": found["nvidia_gpus"]}]}}
+            return {
+                "InstanceType": found["name"],
+                "ProcessorInfo": {"SupportedArchitectures": [found["architecture"]]},
+                "VCpuInfo": {"DefaultVCpus": found["vcpus"]},
+                "MemoryInfo": {"SizeInMiB": found["memory_mib"]},
+                "NetworkInfo": {
+                    "NetworkCards": [{"MaximumNetworkInterfaces": 1}],
+                    "Ipv4AddressesPerInterface": found["max_pods"] - 1,
+                },
+                **(gpus if found["nvidia_gpus"] else {}),
+            }
+
+        return {
+            "InstanceTypes": list(
+                map(described, self.fleet("instance_types", names=filtered_by("instance-type", request)))
+            )
+        }
+
+    def describe_spot_price_history(self, request):
+        prices = self.fleet("spot_prices", names=request["InstanceTypes"])
+        return {
+            "SpotPriceHistory": [
+                {"AvailabilityZone": zone, "InstanceType": name, "SpotPrice": str(price)}
+                for zone, name, price in prices
+            ]
+        }
+
     def describe_launch_templates(self, request):
         found = [
             template
@@ -191,97 +227,18 @@ class Ec2:
         self.fleet("delete_template", name=request["LaunchTemplateName"])
 
 
-class Eks:
-    def __init__(self, fleet, entries):
-        self.fleet, self.entries = fleet, entries
-        # A cluster that its owner has not prepared for adoption.
-        self.tags, self.authentication_mode, self.endpoint = {}, "CONFIG_MAP", None
+class Pricing:
+    def __init__(self, fleet):
+        self.fleet = fleet
 
-    def describe_cluster(self, request):
-        cluster = self.fleet("cluster")
-        if not cluster["arn"].endswith("/" + request["name"]):
-            raise Refused("NotFound", "no such cluster")
+    def get_products(self, request):
+        terms = {term["Field"]: term["Value"] for term in request["Filters"]}
+        prices = [
+            {"pricePerUnit": {"USD": str(found["on_demand_usd"])}}
+            for found in self.fleet("instance_types", names=[terms["instanceType"]])
+        ]
         return {
-            "cluster": {
-                "arn": cluster["arn"],
-                "status": cluster["status"],
-                "endpoint": self.endpoint["url"],
-                "certificateAuthority": {"data": self.endpoint["certificate_authority"]},
-                "accessConfig": {"authenticationMode": self.authentication_mode},
-                "resourcesVpcConfig": {
-                    "vpcId": cluster["vpc_id"],
-                    "subnetIds": cluster["subnets"],
-                    "endpointPublicAccess": True,
-                },
-                **({"tags": self.tags} if self.tags else {}),
-            }
+            "PriceList": [
+                json.dumps({"terms": {"OnDemand": {"A.B": {"priceDimensions": {"A.B.C": price}}}}}) for price in prices
+            ]
         }
-
-    def entry(self, request):
-        if request["principalArn"] not in self.entries:
-            raise Refused("NotFound", "no such access entry")
-        return self.entries[request["principalArn"]]
-
-    def describe_access_entry(self, request):
-        return {"accessEntry": {"kubernetesGroups": self.entry(request)["groups"]}}
-
-    def create_access_entry(self, request):
-        self.entries[request["principalArn"]] = {"groups": request.get("kubernetesGroups", []), "policies": []}
-
-    def update_access_entry(self, request):
-        self.entry(request)["groups"] = request["kubernetesGroups"]
-
-    def list_associated_access_policies(self, request):
-        return {"associatedAccessPolicies": [{"policyArn": policy} for policy in self.entry(request)["policies"]]}
-
-    def associate_access_policy(self, request):
-        self.entry(request)["policies"].append(request["policyArn"])
-
-    def list_nodegroups(self, _request):
-        return {"nodegroups": list(self.fleet("node_groups"))}
-
-    def node_group(self, request):
-        if not (group := self.fleet("node_groups").get(request["nodegroupName"])):
-            raise Refused("NotFound", "no such node group")
-        return group
-
-    def describe_nodegroup(self, request):
-        group = self.node_group(request)
-        return {
-            "nodegroup": {
-                **{key: group[key] for key in ("status", "subnets", "labels", "taints", "tags")},
-                "capacityType": group["capacity_type"],
-                "instanceTypes": group["instance_types"],
-                "resources": {"autoScalingGroups": [{"name": group["scaling_group"]}]},
-            }
-        }
-
-    def create_nodegroup(self, request):
-        group = {
-            **{key: request[key] for key in ("subnets", "labels", "tags")},
-            "name": request["nodegroupName"],
-            "capacity_type": request["capacityType"],
-            "instance_types": request["instanceTypes"],
-            "taints": [{"value": "", **taint} for taint in request.get("taints", [])],
-            "ami_type": request["amiType"],
-            "max_size": request["scalingConfig"]["maxSize"],
-            "node_role": request["nodeRole"],
-            "launch_template": request["launchTemplate"]["name"],
-        }
-        self.fleet("create_node_group", group=group)
-
-    def update_nodegroup_config(self, request):
-        group, labels, taints = self.node_group(request), request.get("labels", {}), request.get("taints", {})
-        kept = {key: value for key, value in group["labels"].items() if key not in labels.get("removeLabels", [])}
-        added = [{"value": "", **taint} for taint in taints.get("addOrUpdateTaints", [])]
-        replaced = [(taint["key"], taint["effect"]) for taint in added + taints.get("removeTaints", [])]
-        remaining = [taint for taint in group["taints"] if (taint["key"], taint["effect"]) not in replaced]
-        self.fleet(
-            "relabel",
-            name=group["name"],
-            labels={**kept, **labels.get("addOrUpdateLabels", {})},
-            taints=remaining + added,
-        )
-
-    def delete_nodegroup(self, request):
-        self.fleet("delete_node_group", name=request["nodegroupName"])

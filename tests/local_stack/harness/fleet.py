@@ -14,6 +14,7 @@ BEHAVIOUR = {
     "refusal_delay": "1s",
     "launch_retry": "5s",
     "node_group_change": "2s",
+    "cluster_change": "3s",
 }
 
 
@@ -35,9 +36,6 @@ class Fleet:
         if "Err" in outcome:
             raise Refused(outcome["Err"]["kind"], outcome["Err"]["message"])
         return outcome["Ok"]
-
-    def misbehave(self, **quirks):
-        self("behave", behaviour={**BEHAVIOUR, **quirks})
 
     def scaling_groups(self):
         return self("scaling_groups", names=[group["scaling_group"] for group in self("node_groups").values()])

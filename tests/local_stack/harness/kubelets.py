@@ -11,6 +11,10 @@ def node_name(instance):
     return f"node-{instance['id']}"
 
 
+def renewed(now):
+    return {"renewTime": f"{now:%Y-%m-%dT%H:%M:%S.%fZ}"}
+
+
 def is_unschedulable(pod):
     return any(condition.get("reason") == "Unschedulable" for condition in pod["status"].get("conditions", []))
 
@@ -28,7 +32,7 @@ class Kubelets:
             self.kubernetes.request("DELETE", f"/api/v1/nodes/{name}")
         for name, instance in joined.items():
             if name not in nodes:
-                self.register(name, instance)
+                self.register(name, instance, now)
                 continue
             self.renew(name, now)
             booted = datetime.fromisoformat(instance["ready_at"]) <= now
@@ -44,7 +48,7 @@ class Kubelets:
         for pod in pods:
             self.run(pod, joined)
 
-    def register(self, name, instance):
+    def register(self, name, instance, now):
         room = instance["allocatable"]
         resources = {
             "cpu": f"{room['cpu_millis']}m",
@@ -65,14 +69,13 @@ class Kubelets:
             },
         }
         self.kubernetes.request("POST", "/api/v1/nodes", node)
-        self.kubernetes.request("POST", LEASES, {"metadata": {"name": name}, "spec": {"holderIdentity": name}})
+        # The node controller never sees a renewal of a lease that it first saw without a time.
+        self.kubernetes.request("POST", LEASES, {"metadata": {"name": name}, "spec": renewed(now)})
 
     def renew(self, name, now):
         if name not in self.renewed_at or now - self.renewed_at[name] > RENEWAL:
             self.renewed_at[name] = now
-            self.kubernetes.request(
-                "PATCH", f"{LEASES}/{name}", {"spec": {"renewTime": f"{now:%Y-%m-%dT%H:%M:%S.%fZ}"}}
-            )
+            self.kubernetes.request("PATCH", f"{LEASES}/{name}", {"spec": renewed(now)})
 
     def run(self, pod, joined):
         node, metadata = pod["spec"].get("nodeName"), pod["metadata"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import threading
 import traceback
 from datetime import UTC, datetime
@@ -12,14 +13,14 @@ from .deployment import deployment
 from .face import Face
 from .fleet import fleet
 from .kubelets import Kubelets, is_unschedulable
-from .support import serve
+from .support import serve, wait_for
 
 CLUSTER = "ml-prod"
 ZONES = ["us-east-1a", "us-east-1b"]
 
 
-def alarm_event():
-    metrics = [{"metricStat": {"metric": {"dimensions": {"ClusterName": CLUSTER}}}}]
+def alarm_event(cluster):
+    metrics = [{"metricStat": {"metric": {"dimensions": {"ClusterName": cluster}}}}]
     return {
         "source": "aws.cloudwatch",
         "detail-type": "CloudWatch Alarm State Change",
@@ -35,13 +36,13 @@ def session_of(function):
 
 
 class Stack:
-    def __init__(self, folder, running):
-        self.fleet = running.enter_context(fleet(CLUSTER, dict.fromkeys(ZONES, 100)))
-        self.authenticator = Authenticator(CLUSTER)
+    def __init__(self, folder, running, name, zones, parameters):
+        self.folder, self.name, self.zones = folder, name, zones
+        self.fleet = running.enter_context(fleet(name, dict.fromkeys(zones, 100)))
+        self.authenticator = Authenticator(name)
         self.face = Face(self.fleet, self.authenticator.entries)
         self.kubernetes = running.enter_context(control_plane(folder, running.enter_context(serve(self.authenticator))))
-        self.face.cluster.endpoint = self.kubernetes.endpoint()
-        self.spotfall = running.enter_context(deployment(folder, running.enter_context(serve(self.face))))
+        self.spotfall = running.enter_context(deployment(folder, running.enter_context(serve(self.face)), parameters))
         self.authenticator.sessions.update(map(session_of, self.spotfall.functions.values()))
         self.peak_gpus = 0
 
@@ -50,6 +51,48 @@ class Stack:
         clock.start()
         running.callback(clock.join)
         running.callback(self.stopping.set)
+
+    def change_cluster(self, **changes):
+        """As the cluster's owner would."""
+        cluster = {**self.fleet("cluster", name=self.name), "endpoint": self.kubernetes.endpoint(), **changes}
+        subnets = {found["id"]: found["zone"] for found in self.fleet("subnets", ids=cluster["config"]["subnets"])}
+        self.fleet("place", endpoint=cluster["endpoint"], vpc_id=cluster["vpc_id"], subnets=subnets, cluster=cluster)
+
+    def consent(self):
+        self.change_cluster(tags=dict([self.spotfall.outputs["AdoptionTag"].split("=")]))
+
+    def use_the_deployments_network(self):
+        """Leaves the account with no cluster, and with the subnets that `sam deploy` made."""
+        found = self.spotfall.clients["ec2"].describe_subnets(
+            SubnetIds=self.spotfall.outputs["DefaultSubnetIds"].split(",")
+        )["Subnets"]
+        subnets = {subnet["SubnetId"]: subnet["AvailabilityZone"] for subnet in found}
+        self.fleet(
+            "place", endpoint=self.kubernetes.endpoint(), vpc_id=found[0]["VpcId"], subnets=subnets, cluster=None
+        )
+
+    def wake(self, queue):
+        message = json.dumps({"cluster_name": self.name})
+        self.spotfall.clients["sqs"].send_message(QueueUrl=self.spotfall.ids[queue], MessageBody=message)
+
+    def provisioning_reaches(self, phase, reason=None, seconds=120):
+        def reached():
+            status = self.status("provisioning")
+            return (status.get("phase"), status.get("reason")) == (phase, reason) and status
+
+        return wait_for(f"{phase} {reason}", reached, seconds)
+
+    def calls(self, action):
+        return [call.parameters for call in self.face.calls if call.action == action]
+
+    def actions_seen(self):
+        """Pairs of function and IAM action, from ministack and from the fleet's face."""
+        functions = {session_of(function)[0]: name for name, function in self.spotfall.functions.items()}
+        on_ministack = [line.split() for line in (self.folder / "actions").read_text().splitlines()]
+        made = [(call.access_key, call.action) for call in self.face.calls] + [
+            tuple(each) for each in on_ministack if len(each) == 2
+        ]
+        return {(functions[key], action) for key, action in made if key in functions}
 
     def keep_time(self):
         kubelets, alarm_firing = Kubelets(self.kubernetes), False
@@ -60,7 +103,7 @@ class Stack:
                 kubelets.sync(instances, pods)
                 events = self.fleet("take_signals")
                 was_firing, alarm_firing = alarm_firing, any(map(is_unschedulable, pods))
-                for event in events + [alarm_event()] * (alarm_firing and not was_firing):
+                for event in events + [alarm_event(self.name)] * (alarm_firing and not was_firing):
                     self.spotfall.publish(event)
             except Exception:
                 self.face.faults.append(traceback.format_exc())
@@ -75,11 +118,11 @@ class Stack:
         )
 
     def set_spot(self, capacity):
-        for zone in ZONES:
+        for zone in self.zones:
             self.fleet("set_spot", zone=zone, capacity=capacity)
 
     def status(self, section):
-        return self.spotfall.status(CLUSTER, section)
+        return self.spotfall.status(self.name, section)
 
     def running_on(self, app):
         """The capacity type under each of the app's Running pods."""
@@ -92,6 +135,6 @@ class Stack:
 
 
 @contextlib.contextmanager
-def local_stack(folder):
+def local_stack(folder, name, zones, *parameters):
     with contextlib.ExitStack() as running:
-        yield Stack(folder, running)
+        yield Stack(folder, running, name, zones, parameters)

@@ -19,8 +19,8 @@ REGION = "us-east-1"
 ACCOUNT = "000000000000"
 
 
-def example(name):
-    return yaml.safe_load((ROOT / "examples/inference" / name).read_text())
+def example(name, folder="inference"):
+    return yaml.safe_load((ROOT / "examples" / folder / name).read_text())
 
 
 def free_port():

@@ -8,7 +8,9 @@ from xml.sax.saxutils import escape
 import botocore.session
 from botocore.validate import validate_parameters
 
-MODELS = {name: botocore.session.get_session().get_service_model(name) for name in ("autoscaling", "ec2", "eks")}
+MODELS = {
+    name: botocore.session.get_session().get_service_model(name) for name in ("autoscaling", "ec2", "eks", "pricing")
+}
 ERROR_CODES = {
     "autoscaling": {"Invalid": "ValidationError"},
     "ec2": {"Invalid": "InvalidParameterValue", "Conflict": "InvalidLaunchTemplateName.AlreadyExistsException"},
@@ -22,12 +24,15 @@ ERROR_CODES = {
 STATUSES = {"ResourceInUseException": 409, "ResourceNotFoundException": 404}
 
 
-def read_request(service, method, path, body):
+def read_request(service, method, path, headers, body):
     """Returns the operation's model and its validated parameters."""
     model = MODELS[service]
     if service == "eks":
         operation, parameters = route(model, method, path)
+        parameters.update(parse_qsl(urlsplit(path).query))
         parameters.update(json.loads(body or "{}"))
+    elif service == "pricing":
+        operation, parameters = model.operation_model(headers["X-Amz-Target"].split(".")[-1]), json.loads(body)
     else:
         fields = dict(parse_qsl(body.decode(), keep_blank_values=True))
         operation = model.operation_model(fields.pop("Action"))
@@ -80,7 +85,7 @@ def to_xml(shape, value):
 def write_reply(service, operation, result):
     if result:
         validate_parameters(result, operation.output_shape)
-    if service == "eks":
+    if service in ("eks", "pricing"):
         return 200, {"Content-Type": "application/json"}, json.dumps(result or {}).encode()
     content = to_xml(operation.output_shape, result) if result else ""
     if service == "autoscaling":

@@ -1,0 +1,30 @@
+"""Starts ministack with the resource types that it lacks, and a record of the actions that it authorises."""
+
+import os
+import uuid
+
+from ministack.app import main
+from ministack.core import iam_evaluator
+from ministack.services.cloudformation.provisioners import _RESOURCE_HANDLERS
+
+
+def placeholder(_logical_id, _properties, _stack_name):
+    identifier = uuid.uuid4().hex
+    return identifier, {"AllocationId": identifier}
+
+
+def recording(enforce):
+    def record_and_enforce(access_key, action, *arguments, **options):
+        with open(os.environ["ACTIONS_SEEN"], "a") as seen:
+            print(access_key, action, file=seen)
+        return enforce(access_key, action, *arguments, **options)
+
+    return record_and_enforce
+
+
+if __name__ == "__main__":
+    # Nothing stands behind these three. Only cfn-lint checks their properties.
+    for kind in ("AWS::EC2::EIP", "AWS::EC2::NatGateway", "AWS::IAM::OIDCProvider"):
+        _RESOURCE_HANDLERS[kind] = {"create": placeholder, "delete": lambda *_: None}
+    iam_evaluator.enforce = recording(iam_evaluator.enforce)
+    main()
