@@ -251,5 +251,8 @@ fn forget_what_is_gone(survey: &Survey, memory: &mut Memory) {
         timers.retain(|id, _| members.contains(id));
     }
     memory.pools.retain(|name, _| survey.pools.iter().any(|view| view.pool.name == *name));
-    memory.groups.retain(|name, _| survey.groups.contains_key(name));
+    // A group with no pool built is new, even if an earlier cluster of this name had one like it.
+    memory
+        .groups
+        .retain(|name, _| survey.groups.contains_key(name) && survey.pools_of(name).any(|view| view.scaling.is_some()));
 }

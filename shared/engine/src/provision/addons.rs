@@ -1,15 +1,20 @@
 //! Installs, reconfigures, upgrades and removes a created cluster's EKS add-ons.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use spotfall_core::addons::{self, EBS_DRIVER, EBS_SERVICE_ACCOUNT};
 use spotfall_core::foundation::EBS_DRIVER_ROLE;
 use spotfall_core::names::{CPU_GROUP, fingerprint};
 use spotfall_core::spec::Addon;
+use spotfall_core::time::minutes;
 
 use super::foundation::BuiltFoundation;
 use super::report::Step;
 use super::{Halt, Run};
 use crate::ports::{AddonRequest, AddonStatus, Cluster, InstalledAddon};
+
+const FIRST_NODE_PATIENCE: Duration = minutes(10);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stage {
@@ -74,11 +79,13 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// With a starting size of 0 there is nothing to wait for: the add-ons' own pods will bring a node.
+    /// With a starting size of 0, or none to be had in time, the add-ons' own pods will bring a node.
     fn awaits_first_node(&self) -> bool {
         let starts_with_nodes = self.spec.cpu_nodes.as_ref().is_some_and(|cpu| cpu.cpu_node_desired_size > 0);
-        let has_node = self.report.sizes.iter().flatten().any(|(pool, nodes)| pool.group == CPU_GROUP && *nodes > 0);
-        starts_with_nodes && !has_node && self.inventory.value.addons_version.is_none()
+        let cpu_pools = || self.report.sizes.iter().flatten().filter(|(pool, _)| pool.group == CPU_GROUP);
+        let starting =
+            cpu_pools().all(|(pool, nodes)| *nodes == 0 && self.now().since(pool.state_since) < FIRST_NODE_PATIENCE);
+        starts_with_nodes && starting && self.inventory.value.addons_version.is_none()
     }
 
     async fn install(

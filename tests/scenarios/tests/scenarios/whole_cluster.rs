@@ -430,3 +430,20 @@ fn the_autoscalers_discovery_tags_stay_off_even_if_the_spec_has_them() {
             .all(|key| !key.starts_with("k8s.io"))
     );
 }
+
+#[test]
+fn a_cluster_that_is_built_again_starts_at_its_starting_size() {
+    let document = |lifecycle| created(8, json!({ "lifecycle": lifecycle, "cpu_node_min_size": 0 }));
+    let mut story = built(document("active"));
+    story.run(minutes(20));
+    apply(&mut story, document("destroy"), Phase::Destroyed);
+    apply(&mut story, document("active"), Phase::Ready);
+    assert_eq!(story.nodes(), (0, 1));
+}
+
+#[test]
+fn the_add_ons_do_not_wait_for_ever_for_a_cpu_node_that_cannot_be_had() {
+    let mut story = empty_account(Behaviour { on_demand_available: false, ..Behaviour::default() });
+    let status = apply(&mut story, created(8, json!({ "cpu_node_min_size": 0 })), Phase::Ready);
+    assert!(status.warnings.iter().any(|warning| warning.contains("coredns is degraded")));
+}
