@@ -14,6 +14,7 @@ use crate::units::{CapacityType, InstanceId, count};
 
 /// How long a new instance has to become a usable node. EKS gives a node group the same.
 pub(super) const BOOT_TIMEOUT: Duration = minutes(15);
+const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
 const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
 pub(super) struct Survey<'a> {
@@ -78,7 +79,7 @@ impl PoolView<'_> {
 pub(super) enum Stage {
     Booting,
     Ready,
-    /// Past its boot, and not usable.
+    /// Not usable, and past its boot or gone silent.
     Broken,
 }
 
@@ -250,7 +251,7 @@ fn stage(pool: &Pool, node: Option<&Node>, workloads: &[&Pod], now: Timestamp) -
         && node.taints.iter().any(|taint| taint.repels() && taint.key != CORDON_TAINT && !pool.taints.contains(taint));
     if node.ready && has_devices && !starting_up {
         Stage::Ready
-    } else if young {
+    } else if young && node.taints.iter().all(|taint| taint.key != UNREACHABLE_TAINT) {
         Stage::Booting
     } else {
         Stage::Broken

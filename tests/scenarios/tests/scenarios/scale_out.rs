@@ -140,3 +140,15 @@ fn desired_size_is_only_the_start_and_min_size_holds() {
     assert_eq!(story.run(minutes(10)).nodes(), (1, 0));
     story.assert_at_rest();
 }
+
+#[test]
+fn a_young_node_that_goes_silent_is_not_waited_for_as_if_it_were_booting() {
+    let mut story = Story::new(spec(8, json!({})), &[PLENTY]);
+    story.scale(1).run(minutes(6)).scale(0).run(minutes(1));
+    let unreachable =
+        Taint { key: "node.kubernetes.io/unreachable".into(), value: String::new(), effect: TaintEffect::NoExecute };
+    story.world().fleet.running[0].taints.push(unreachable);
+    story.world().cluster.nodes.values_mut().for_each(|node| node.ready = false);
+    assert_eq!(story.scale(1).run(minutes(6)).ready(), 1);
+    assert_eq!(story.run(minutes(15)).nodes(), (1, 0));
+}
