@@ -17,8 +17,8 @@ Parameters:
     Type: CommaDelimitedList
     Default: ""
     Description: >-
-      Private subnets of an existing VPC, for the two functions that call Kubernetes and for clusters whose spec names none.
-      They need a NAT gateway, or VPC endpoints for EKS, EC2, Auto Scaling, CloudFormation, SQS and DynamoDB.
+      Private subnets of an existing VPC, for the functions that call Kubernetes and for clusters whose spec names none.
+      They need a NAT gateway, or VPC endpoints for EKS, EC2, Auto Scaling, CloudFormation, CloudWatch, SQS and DynamoDB.
   SecurityGroupIds:
     Type: CommaDelimitedList
     Default: ""
@@ -282,6 +282,27 @@ Resources:
       SourceAccount: !Ref AWS::AccountId
       SourceArn: !Sub arn:${AWS::Partition}:cloudwatch:${AWS::Region}:${AWS::AccountId}:alarm:*
 
+  PodWatchFunction:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: pod-watch}
+    Properties:
+      Role: !GetAtt PodWatchRole.Arn
+      # It ends at once unless a spec has pod_watch.
+      Timeout: 90
+      # The next minute's invocation is the retry.
+      EventInvokeConfig: {MaximumRetryAttempts: 0, MaximumEventAgeInSeconds: 60}
+      VpcConfig: !If
+        - InVpc
+        - SubnetIds: !If [OwnNetwork, !Split [",", !GetAtt Network.Outputs.PrivateSubnetIds], !Ref SubnetIds]
+          SecurityGroupIds: !If [OwnNetwork, [!GetAtt Network.Outputs.FunctionSecurityGroupId], !Ref SecurityGroupIds]
+        - !Ref AWS::NoValue
+      Events:
+        Minute:
+          Type: Schedule
+          Properties: {Schedule: rate(1 minute)}
+
   ReconcileFunction:
     Type: AWS::Serverless::Function
     Metadata:
@@ -326,6 +347,7 @@ Resources:
         Variables:
           PROVISION_ROLE: !GetAtt ProvisionRole.Arn
           RECONCILE_ROLE: !GetAtt ReconcileRole.Arn
+          POD_WATCH_ROLE: !GetAtt PodWatchRole.Arn
           FOUNDATION_ROLE: !GetAtt FoundationRole.Arn
           PERMISSIONS_BOUNDARY: !If [OwnBoundary, !Ref Boundary, !Ref PermissionsBoundaryArn]
           SUBNET_IDS: !If [OwnNetwork, !GetAtt Network.Outputs.PrivateSubnetIds, !Join [",", !Ref SubnetIds]]
@@ -421,6 +443,27 @@ Resources:
                 Action: sqs:SendMessage
                 Resource: !GetAtt ProvisionQueue.Arn
 
+  PodWatchRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}]
+      ManagedPolicyArns:
+        - !Ref CommonPolicy
+        - !If [InVpc, !Sub "arn:${AWS::Partition}:iam::aws:policy/service-role/AWSLambdaVPCAccessExecutionRole", !Ref AWS::NoValue]
+      Policies:
+        - PolicyName: pod-watch
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: dynamodb:Scan
+                Resource: !GetAtt SpecsTable.Arn
+              - Effect: Allow
+                Action: dynamodb:GetItem
+                Resource: !GetAtt StateTable.Arn
+
   ReconcileRole:
     Type: AWS::IAM::Role
     Properties:
@@ -446,6 +489,10 @@ Resources:
                 Resource: !GetAtt StateTable.Arn
               - Effect: Allow
                 Action: [autoscaling:DescribeAutoScalingGroups, autoscaling:DescribeScalingActivities, ec2:DescribeInstances]
+                Resource: "*"
+              # Composite alarms are returned only to a caller that may describe all alarms.
+              - Effect: Allow
+                Action: cloudwatch:DescribeAlarms
                 Resource: "*"
               - Sid: OwnGroupsOnly
                 Effect: Allow
@@ -532,6 +579,12 @@ Resources:
                 Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*
                 Condition:
                   StringLike: {"aws:ResourceTag/eks:nodegroup-name": spotfall-*}
+              - Sid: CapacityRebalancingOfOwnGroups
+                Effect: Allow
+                Action: autoscaling:UpdateAutoScalingGroup
+                Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*
+                Condition:
+                  StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
               - Effect: Allow
                 Action: ec2:CreateLaunchTemplate
                 Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:launch-template/*
@@ -603,7 +656,7 @@ Resources:
             Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:cluster/*
             Condition:
               StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
-              ArnEquals: {"eks:principalArn": [!GetAtt ProvisionRole.Arn, !GetAtt ReconcileRole.Arn]}
+              ArnEquals: {"eks:principalArn": [!GetAtt ProvisionRole.Arn, !GetAtt ReconcileRole.Arn, !GetAtt PodWatchRole.Arn]}
           - Effect: Allow
             Action: [eks:DescribeAccessEntry, eks:ListAssociatedAccessPolicies]
             Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*
@@ -613,6 +666,7 @@ Resources:
             Resource:
               - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${ProvisionRole}/*
               - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${ReconcileRole}/*
+              - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${PodWatchRole}/*
             Condition:
               StringEquals: {"aws:RequestTag/spotfall:managed-by": !Ref AWS::StackName}
           - Effect: Allow
@@ -620,6 +674,7 @@ Resources:
             Resource:
               - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${ProvisionRole}/*
               - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${ReconcileRole}/*
+              - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/*/role/${AWS::AccountId}/${PodWatchRole}/*
             Condition:
               StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
           - Effect: Allow
@@ -838,5 +893,5 @@ Outputs:
     Description: Malformed records, and events whose handling kept failing.
     Value: !Ref EventDeadLetters
   LogGroupName:
-    Description: The logs of all five functions.
+    Description: The logs of all the functions.
     Value: !Ref Logs

@@ -31,6 +31,21 @@ pub fn read(path: &Path) -> Result<Value, Refusal> {
     parsed.map_err(|cause| Refusal::of(path, cause))
 }
 
+/// Every document in a file of Kubernetes objects.
+pub fn read_all(path: &Path) -> Result<Vec<Value>, Refusal> {
+    let text = read_text(path)?;
+    let parsed = if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+        serde_json::from_str(&text).map(|Unique(document)| vec![document]).map_err(|error| error.to_string())
+    } else {
+        serde_saphyr::from_multiple_with_options(&text, serde_saphyr::options! { strict_booleans: true })
+            .map_err(|error| error.to_string())
+    };
+    match parsed {
+        Ok(documents) if documents.iter().all(Value::is_null) => Err(Refusal::of(path, "is empty")),
+        other => other.map_err(|cause| Refusal::of(path, cause)),
+    }
+}
+
 pub fn accept(document: &Value) -> Result<Spec, Refusal> {
     let verdict = spec::parse(document);
     let errors: Vec<_> = verdict.errors.iter().map(Finding::to_string).collect();

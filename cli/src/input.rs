@@ -21,3 +21,10 @@ pub fn read_text(path: &Path) -> Result<String, Refusal> {
         (_, _, true) => Err(Refusal::of(path, "is not UTF-8 text; save it as UTF-8")),
     }
 }
+
+pub fn non_negative(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|number: &f64| number.is_finite() && *number >= 0.0)
+        .ok_or_else(|| "expected a number, zero or more".to_owned())
+}

@@ -46,9 +46,15 @@ fn effect(event: &Event) -> String {
         Event::SpotNotice { issued_at, .. } => {
             format!("if the instance is Spotfall's, it is drained and replaced before {}", *issued_at + Notice::WARNING)
         }
-        Event::RebalanceRecommendation { .. }
-        | Event::InstanceStateChange { .. }
-        | Event::ScheduledMaintenance { .. } => "if the instance is Spotfall's, its cluster gets a pass".to_owned(),
+        Event::RebalanceRecommendation { .. } => {
+            "if the instance is Spotfall's, room for its pods is held for ten minutes".to_owned()
+        }
+        Event::ScheduledMaintenance { starts_at: Some(start), .. } => {
+            format!("if the instance is Spotfall's, it is replaced before {start}")
+        }
+        Event::InstanceStateChange { .. } | Event::ScheduledMaintenance { .. } => {
+            "if the instance is Spotfall's, its cluster gets a pass".to_owned()
+        }
         Event::LaunchFailure { .. } => "if the Auto Scaling group is Spotfall's, its cluster gets a pass".to_owned(),
         Event::Alarm { firing: false, .. } => "it is not firing, so nothing happens".to_owned(),
         Event::Alarm { clusters, .. } if !clusters.is_empty() => {

@@ -1,6 +1,7 @@
 //! The `spotfall` command. Exit 0 is success, 1 is refused input and 2 is wrong usage.
 
 mod document;
+mod fit;
 mod input;
 mod inspect_event;
 mod render;
@@ -27,6 +28,8 @@ struct Arguments {
 enum Command {
     /// Check a spec, as the controller would
     Validate(validate::Arguments),
+    /// Show what some workloads would launch on an empty cluster
+    Fit(fit::Arguments),
     /// Show what the functions would make of an event
     InspectEvent(inspect_event::Arguments),
     /// Print the CloudFormation template of a cluster's foundation
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let outcome = match &arguments.command {
         Command::Validate(arguments) => Ok(validate::run(arguments)),
+        Command::Fit(arguments) => fit::run(arguments),
         Command::InspectEvent(arguments) => inspect_event::run(arguments),
         Command::Render(arguments) => render::run(arguments),
         Command::Simulate(arguments) => simulate::run(arguments),

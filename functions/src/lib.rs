@@ -1,4 +1,4 @@
-//! What the five binaries share: settings, the clock and the runtime loop.
+//! What the binaries share: settings, the clock and the runtime loop.
 //!
 //! Internal to Spotfall. Nothing here is a public interface, and any release may change it.
 

@@ -7,6 +7,11 @@ from harness.stack import CLUSTER, ZONES
 from harness.support import ACCOUNT, example, wait_for
 
 DEPLOYMENTS = "/apis/apps/v1/namespaces/default/deployments"
+BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+ZERO_BUDGET = {
+    "metadata": {"name": "none"},
+    "spec": {"maxUnavailable": 0, "selector": {"matchLabels": {"app": "inference"}}},
+}
 CAP = 3
 
 
@@ -71,7 +76,7 @@ def test_pools_are_built_empty_and_hardened(stack):
         ("list", "pods", True),
         ("patch", "nodes", True),
         ("delete", "nodes", False),
-        ("delete", "pods", False),
+        ("create", "pods", False),
         ("list", "secrets", False),
     ],
 )
@@ -129,19 +134,25 @@ def test_pods_above_the_cap_wait_and_say_why(stack):
     assert stack.peak_gpus == CAP
 
 
-def test_it_moves_back_when_spot_returns_and_a_budget_allows(stack):
-    budgets = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
-    budget = {
-        "metadata": {"name": "none"},
-        "spec": {"maxUnavailable": 0, "selector": {"matchLabels": {"app": "inference"}}},
-    }
+def test_kubectl_describe_would_show_why(stack):
+    def told(kind):
+        events = stack.kubernetes.items(f"/api/v1/events?fieldSelector=source%3Dspotfall,involvedObject.kind%3D{kind}")
+        return {event["reason"]: event for event in events}
 
+    event = wait_for("event on a pod", lambda: told("Pod").get("AtLimit"))
+    pod = stack.kubernetes.request("GET", f"/api/v1/namespaces/default/pods/{event['involvedObject']['name']}")
+    assert (event["involvedObject"]["uid"], event["type"]) == (pod["metadata"]["uid"], "Warning")
+    assert f"its cap of {CAP}" in event["message"]
+    assert "Spot notice" in told("Node")["Evacuate"]["message"]
+
+
+def test_it_moves_back_when_spot_returns_and_a_budget_allows(stack):
     def blocked_by(kind):
         return any(wait["reason"]["blocker"]["kind"] == kind for wait in waits(stack, "cannot_move"))
 
     stack.set_spot(100)
     wait_for("word that the cap leaves no room for a replacement", lambda: blocked_by("no_room"), 120)
-    stack.kubernetes.request("POST", budgets, budget)
+    stack.kubernetes.request("POST", BUDGETS, ZERO_BUDGET)
     stack.spotfall.specs.update_item(
         Key={"cluster_name": CLUSTER},
         UpdateExpression="SET gpu_policy_surge = :one",
@@ -150,7 +161,7 @@ def test_it_moves_back_when_spot_returns_and_a_budget_allows(stack):
     wait_for("word that the budget is in the way", lambda: blocked_by("budget"), 120)
     assert stack.running_on("inference") == ["ON_DEMAND"] * CAP
 
-    stack.kubernetes.request("DELETE", f"{budgets}/none")
+    stack.kubernetes.request("DELETE", f"{BUDGETS}/none")
     stack.wake("ReconcileQueue")
     wait_for("pods back on Spot", lambda: stack.running_on("inference") == ["SPOT"] * CAP, 300)
     wait_for("end of the stand-ins", lambda: [each["capacity_type"] for each in our_instances(stack)] == ["SPOT"] * CAP)
@@ -166,6 +177,54 @@ def test_deleting_it_leaves_no_nodes(stack):
         decision["kind"] for entry in stack.spotfall.items(CLUSTER, "history#") for decision in entry["decisions"]
     }
     assert decisions >= {"launch", "evacuate", "withdraw", "limit_reached", "drain", "terminate"}
+
+
+def test_an_alarm_keeps_a_node_warm_while_it_fires(stack):
+    cloudwatch = stack.spotfall.clients["cloudwatch"]
+    metric = {"Namespace": "Jobs", "MetricName": "Depth", "Statistic": "Maximum", "Period": 60, "EvaluationPeriods": 1}
+    cloudwatch.put_metric_alarm(AlarmName="deep", Threshold=9, ComparisonOperator="GreaterThanThreshold", **metric)
+    cloudwatch.set_alarm_state(AlarmName="deep", StateValue="ALARM", StateReason="a test")
+    stack.spotfall.specs.put_item(Item=spec(alarms={"deep": {"keep_warm": {"inference": 1}}}))
+    wait_for("warm node", lambda: len(our_instances(stack)) == 1)
+    cloudwatch.set_alarm_state(AlarmName="deep", StateValue="OK", StateReason="a test")
+    wait_for("empty cluster", lambda: not stack.fleet("running"), 180)
+
+
+def test_pod_watch_asks_for_a_node_within_seconds_with_no_alarm(stack):
+    stack.spotfall.specs.put_item(Item=spec(pod_watch=True, interruption_handling="exclusive"))
+    role = stack.spotfall.functions["PodWatch"]["Role"]
+    wait_for("watch", lambda: role in stack.authenticator.admitted, 150)
+    workload = example("workload.yaml")
+    workload["spec"]["replicas"] = 0
+    # So long that SIGTERM is due at once when a notice comes, which the next test needs.
+    workload["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = 120
+    stack.alarm_works = False
+    try:
+        # Three in a row, each once the passes for the last have died down, so that the sweep cannot pass for them.
+        stack.kubernetes.request("POST", DEPLOYMENTS, workload)
+        for replicas in range(1, CAP + 1):
+            stack.kubernetes.request("PATCH", f"{DEPLOYMENTS}/inference", {"spec": {"replicas": replicas}})
+            wait_for("request", lambda wanted=replicas: stack.charged_gpus() == wanted, 10)
+            wait_for("pod", lambda wanted=replicas: len(stack.running_on("inference")) == wanted)
+    finally:
+        stack.alarm_works = True
+    assert not any(group["rebalances"] for group in stack.fleet.scaling_groups())
+
+
+def test_a_pod_under_a_zero_budget_is_deleted_before_its_instance_ends(stack):
+    stack.kubernetes.request("POST", BUDGETS, ZERO_BUDGET)
+    stack.set_spot(0)
+
+    def signalled():
+        entries = stack.spotfall.items(CLUSTER, "history#")
+        return [entry for entry in entries if any(each["kind"] == "signal" for each in entry["decisions"])]
+
+    assert wait_for("deletion", signalled, 120)[0]["failures"] == []
+    wait_for("pods On-Demand", lambda: stack.running_on("inference") == ["ON_DEMAND"] * CAP, 120)
+    for path in (f"{BUDGETS}/none", f"{DEPLOYMENTS}/inference"):
+        stack.kubernetes.request("DELETE", path)
+    stack.set_spot(100)
+    wait_for("empty cluster", lambda: not stack.fleet("running"), 240)
 
 
 def test_a_changed_spec_relabels_pools_and_adds_a_cpu_group(stack):

@@ -23,6 +23,7 @@ UNSEEN = {
     },
     "Interruption": LOGS,
     "PendingPods": LOGS,
+    "PodWatch": LOGS,
     "Reconcile": {
         **LOGS,
         **POLLING,
@@ -62,6 +63,7 @@ def allows(stack, function, action, resource, managed_by, principal=None):
         ("Provision", "eks:CreateAccessEntry", CLUSTER),
         ("Provision", "eks:TagResource", CLUSTER),
         ("Provision", "eks:DeleteNodegroup", NODE_GROUP),
+        ("Provision", "autoscaling:UpdateAutoScalingGroup", SCALING_GROUP),
         ("Reconcile", "autoscaling:SetDesiredCapacity", SCALING_GROUP),
         ("Reconcile", "autoscaling:TerminateInstanceInAutoScalingGroup", SCALING_GROUP),
         ("Reconcile", "ec2:TerminateInstances", INSTANCE),

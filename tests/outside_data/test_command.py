@@ -111,3 +111,15 @@ def test_the_terraform_modules_own_inputs_are_accepted_and_render_cleanly(outsid
         (tmp_path / path.name).write_text(json.dumps(spotfall("render", path)))
     linted = subprocess.run([TOOLS / "build/bin/cfn-lint", *files(tmp_path, "*.json")], capture_output=True, text=True)
     assert linted.returncode == 0, linted.stdout
+
+
+def test_every_published_workload_is_read_and_each_pod_gets_a_node_or_a_reason(outside_data, tmp_path):
+    types = ["g5.2xlarge", "g6e.8xlarge", "g6.12xlarge", "p5.48xlarge"]
+    caps = {"gpu_policy_max_per_group": 1000, "gpu_policy_max_total": 1000}
+    spec = tmp_path / "spec.json"
+    spec.write_text(json.dumps({**caps, "gpu_worker_groups": {"gpu": {"instance_types": types, "max_size": 100}}}))
+    for path in files(outside_data, "workloads/*/*.y*ml"):
+        answer = spotfall("fit", spec, path)
+        assert answer["pods"] > 0, path
+        assert answer["launch"] or len(answer["unplaced"]) == answer["pods"], path
+        assert all(each["message"] for each in answer["unplaced"]), path

@@ -17,7 +17,7 @@ use spotfall_sim::weather::Weather;
 use spotfall_sim::{REGION, START, Simulation};
 
 use self::demand::Change;
-use crate::input::Refusal;
+use crate::input::{Refusal, non_negative};
 use crate::{Report, document};
 
 const BUILT_IN_SPEC: &str = include_str!("../../../examples/inference/spec.yaml");
@@ -67,13 +67,6 @@ pub struct Arguments {
     out: Option<PathBuf>,
 }
 
-fn non_negative(text: &str) -> Result<f64, String> {
-    text.parse()
-        .ok()
-        .filter(|number: &f64| number.is_finite() && *number >= 0.0)
-        .ok_or_else(|| "expected a number, zero or more".to_owned())
-}
-
 pub fn run(arguments: &Arguments) -> Result<Report, Refusal> {
     let mut spec = load_spec(arguments)?;
     let gpu_hour_usd =
@@ -86,7 +79,12 @@ pub fn run(arguments: &Arguments) -> Result<Report, Refusal> {
     };
     let (weather, duration) = weather(arguments, &mut spec, if is_tour { TOUR } else { WEEK })?;
 
-    let behaviour = Behaviour { boot: arguments.boot, notice: arguments.notice, ..Behaviour::default() };
+    let behaviour = Behaviour {
+        boot: arguments.boot,
+        notice: arguments.notice,
+        spot_price_ratio: arguments.spot_price_ratio,
+        ..Behaviour::default()
+    };
     let mut simulation =
         Simulation::new(json!(spec), weather, behaviour, arguments.seed).map_err(|error| Refusal(error.to_string()))?;
     for changes in changes.chunk_by(|a, b| a.at == b.at).take_while(|changes| changes[0].at < duration) {
@@ -108,7 +106,7 @@ pub fn run(arguments: &Arguments) -> Result<Report, Refusal> {
     simulation.run_until(START + duration);
 
     let world = simulation.world();
-    let summary = world.record.summary(&world.fleet, &world.cluster, arguments.spot_price_ratio, gpu_hour_usd);
+    let summary = world.record.summary(&world.fleet, &world.cluster, gpu_hour_usd);
     if let Some(folder) = &arguments.out {
         output::write_records(folder, &world).map_err(|error| Refusal::of(folder, error))?;
     }

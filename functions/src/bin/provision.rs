@@ -15,6 +15,7 @@ async fn main() -> Result<(), Error> {
     let settings = &Settings {
         provision_role: setting("PROVISION_ROLE")?,
         reconcile_role: setting("RECONCILE_ROLE")?,
+        pod_watch_role: setting("POD_WATCH_ROLE")?,
         permissions_boundary: setting("PERMISSIONS_BOUNDARY")?,
         device_plugin_image: setting("DEVICE_PLUGIN_IMAGE")?,
     };

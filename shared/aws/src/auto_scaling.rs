@@ -69,6 +69,7 @@ fn scaling_group(group: &AutoScalingGroup) -> Outcome<ScalingGroup> {
             .suspended_processes()
             .iter()
             .any(|process| process.process_name() == Some(LAUNCH_PROCESS)),
+        rebalances: group.capacity_rebalance().unwrap_or(false),
         failures: Vec::new(),
     })
 }
@@ -168,6 +169,11 @@ impl AutoScaling for AutoScalingClient {
             }
         }
         Ok(())
+    }
+
+    async fn set_rebalancing(&self, group: &str, on: bool) -> Outcome<()> {
+        let request = self.0.update_auto_scaling_group().auto_scaling_group_name(group).capacity_rebalance(on);
+        request.send().await.during("UpdateAutoScalingGroup", group).map(drop)
     }
 
     async fn add_tags(&self, group: &str, tags: &Tags) -> Outcome<()> {

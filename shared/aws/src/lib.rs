@@ -4,6 +4,7 @@
 
 mod auto_scaling;
 mod cloudformation;
+mod cloudwatch;
 mod dynamodb;
 mod ec2;
 mod eks;
@@ -19,6 +20,7 @@ pub use aws_config::SdkConfig;
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
 pub use cloudformation::StacksClient;
+pub use cloudwatch::AlarmsClient;
 pub use dynamodb::{SpecsTable, StateTable};
 pub use ec2::Ec2Client;
 pub use eks::EksClient;

@@ -18,6 +18,11 @@ pub enum Action {
         cordon: bool,
         evict: Vec<PodRef>,
     },
+    /// Sends SIGTERM to a pod whose budget refuses eviction, on an instance that is about to end regardless.
+    DeletePod {
+        node: String,
+        pod: PodRef,
+    },
     Uncordon {
         node: String,
     },

@@ -10,12 +10,16 @@ use crate::pool::Pool;
 use crate::snapshot::{InstanceState, ScalingGroup, Snapshot};
 use crate::spec::Spec;
 use crate::time::Timestamp;
-use crate::units::{GpuCount, InstanceId, PoolName, count};
+use crate::units::{GpuCount, InstanceId, PoolName, Rate, count};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Violation {
     #[error("it would take {scope} to {charged}, above {allowed}")]
     AboveCap { scope: String, charged: GpuCount, allowed: GpuCount },
+    #[error("it would take the nodes' cost to {charged}, above {allowed}")]
+    AboveCost { charged: Rate, allowed: Rate },
+    #[error("it would delete {0}, whose instance has no notice")]
+    Unnoticed(String),
     #[error("it would touch {0}, which is not Spotfall's")]
     NotOurs(String),
     #[error("it would take {0} out of service without a finished drain or a notice")]
@@ -48,6 +52,12 @@ pub fn check(spec: &Spec, snapshot: &Snapshot, before: &Memory, plan: &Plan, now
                 let on_node = |uid: &str| pods_on(snapshot, node).any(|pod| pod.uid == uid);
                 if !is_our_node(snapshot, node) || !evict.iter().all(|pod| on_node(&pod.uid)) {
                     return Err(Violation::NotOurs(node.clone()));
+                }
+            }
+            Action::DeletePod { node, pod } => {
+                let noticed = instance_of(snapshot, node).is_some_and(|id| snapshot.notices.contains_key(id));
+                if !noticed || pods_on(snapshot, node).all(|other| other.uid != pod.uid) {
+                    return Err(Violation::Unnoticed(pod.name.clone()));
                 }
             }
             Action::Uncordon { node } => {
@@ -121,12 +131,17 @@ fn check_caps(
     if let Some((pool, _)) = raised.iter().find(|(pool, desired)| intended(pool) < **desired) {
         return Err(Violation::Unrecorded((*pool).clone()));
     }
-    let charge = |pool: &Pool| {
+    let nodes = |pool: &Pool| {
         let (desired, members, leaving) = snapshot.scaling_groups.get(&pool.name).map_or((0, 0, 0), |scaling| {
             (scaling.desired, running(snapshot, scaling, false), running(snapshot, scaling, true))
         });
-        pool.shape.gpus * (desired.max(members).max(intended(&pool.name)) + leaving)
+        desired.max(members).max(intended(&pool.name)) + leaving
     };
+    let charged = Rate(snapshot.pools.iter().map(|pool| pool.highest_price().0 * u64::from(nodes(pool))).sum());
+    if let Some(allowed) = spec.cost_cap().filter(|allowed| !raised.is_empty() && charged > *allowed) {
+        return Err(Violation::AboveCost { charged, allowed });
+    }
+    let charge = |pool: &Pool| pool.shape.gpus * nodes(pool);
     let replacing = |pool: &Pool| {
         snapshot.scaling_groups.get(&pool.name).is_some_and(|scaling| {
             scaling.instances.iter().any(|instance| plan.memory.moves.contains_key(&instance.id))
@@ -170,9 +185,12 @@ fn pods_on<'a>(snapshot: &'a Snapshot, node: &'a str) -> impl Iterator<Item = &'
         .filter(move |pod| matches!(&pod.placement, Placement::Bound(name) if name == node))
 }
 
+fn instance_of<'a>(snapshot: &'a Snapshot, node: &str) -> Option<&'a InstanceId> {
+    snapshot.kubernetes.as_ref()?.nodes.iter().find(|found| found.name == node)?.instance.as_ref()
+}
+
 fn is_our_node(snapshot: &Snapshot, name: &str) -> bool {
-    let node = snapshot.kubernetes.iter().flat_map(|view| &view.nodes).find(|node| node.name == name);
-    node.and_then(|node| node.instance.as_ref()).is_some_and(|id| {
+    instance_of(snapshot, name).is_some_and(|id| {
         snapshot.notices.contains_key(id)
             || snapshot
                 .scaling_groups

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::catalog::{Catalog, InstanceType};
 use crate::kubernetes::Labels;
-use crate::names::{GPU_RESOURCE, NODE_KIND_LABEL, POOL_PREFIX, fingerprint, slug};
+use crate::names::{GPU_RESOURCE, GPU_SLICES_LABEL, NODE_KIND_LABEL, POOL_PREFIX, fingerprint, slug};
 use crate::pool::{Pool, PoolState, Shape};
 use crate::spec::{GPU_DISK_GIB, Group, Spec};
 use crate::time::Timestamp;
-use crate::units::{CapacityType, PoolName};
+use crate::units::{CapacityType, PoolName, Rate};
 use crate::version::Version;
 
 /// Each zone multiplies the node groups, and a cluster may have 30 by default.
@@ -18,6 +18,8 @@ const DEFAULT_ZONES: usize = 3;
 pub struct Zone {
     pub subnets: BTreeSet<String>,
     pub instance_types: BTreeSet<String>,
+    /// Dollars an hour, by instance type.
+    pub spot_prices: BTreeMap<String, f64>,
 }
 
 /// The zones that have a worker subnet, by name.
@@ -59,7 +61,8 @@ pub fn pools(spec: &Spec, ground: Ground) -> Result<Vec<Pool>, LayoutError> {
                     let offered: Vec<_> =
                         types.iter().copied().filter(|found| zone.instance_types.contains(&found.name)).collect();
                     let site = Site { zone: zone_name, subnets: zone.subnets.iter().cloned().collect(), capacity_type };
-                    let pool = pool(name, site, &offered, group.disk_size, ground)?;
+                    let mut pool = pool(name, site, &offered, group.disk_size, ground)?;
+                    pool.allocatable.gpus *= u64::from(group.gpu_time_slices);
                     Some(Pool {
                         labels: labels(name, group, capacity_type, pool.shape),
                         taints: group.taints.clone(),
@@ -121,7 +124,15 @@ fn pool(group: &str, site: Site, types: &[&InstanceType], disk_gib: u32, ground:
     for other in types {
         allocatable.lower_to(&other.allocatable(disk_gib));
     }
+    let spot_price = |found: &InstanceType| {
+        let zone = ground.network.get(site.zone).filter(|_| site.capacity_type == CapacityType::Spot)?;
+        zone.spot_prices.get(&found.name).copied().map(Rate::of_usd)
+    };
+    let price = |found: &InstanceType| spot_price(found).unwrap_or(Rate::of_usd(found.hourly_usd()));
     Some(Pool {
+        spot_price_micros: types.iter().copied().filter_map(spot_price).min(),
+        highest_price_micros: types.iter().copied().map(price).max(),
+        list_price_micros: Rate::of_usd(cheapest.hourly_usd()),
         name: pool_name(group, &site, types, &format!("{disk_gib} GiB, {}", ground.version)),
         group: group.to_owned(),
         zone: site.zone.to_owned(),
@@ -133,10 +144,11 @@ fn pool(group: &str, site: Site, types: &[&InstanceType], disk_gib: u32, ground:
         labels: Labels::new(),
         taints: Vec::new(),
         allocatable,
-        list_price_micros: (cheapest.hourly_usd() * 1e6).round() as u64,
+
         state: PoolState::Creating,
         state_since: ground.now,
         outdated: false,
+        updating: false,
         scaling_group: None,
     })
 }
@@ -172,5 +184,7 @@ fn labels(group_name: &str, group: &Group, capacity_type: CapacityType, shape: S
     } else {
         &[(NODE_KIND_LABEL, "cpu"), ("capacity-class", &capacity_class)]
     };
-    standard.iter().map(|(key, value)| ((*key).to_owned(), (*value).to_owned())).chain(group.labels.clone()).collect()
+    let slices = (group.gpu_time_slices > 1).then(|| (GPU_SLICES_LABEL.to_owned(), group.gpu_time_slices.to_string()));
+    let standard = standard.iter().map(|(key, value)| ((*key).to_owned(), (*value).to_owned()));
+    standard.chain(slices).chain(group.labels.clone()).collect()
 }

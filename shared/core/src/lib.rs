@@ -4,6 +4,7 @@
 
 pub mod action;
 pub mod addons;
+pub mod announce;
 pub mod catalog;
 pub mod check;
 pub mod foundation;

@@ -3,13 +3,14 @@
 //! Only instances in transition have entries, so this stays small for a large cluster at rest.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::kubernetes::Resources;
 use crate::pool::Shape;
-use crate::reason::{DrainCause, Trouble};
-use crate::time::Timestamp;
+use crate::reason::{DrainCause, Purpose, Trouble};
+use crate::time::{Timestamp, span};
 use crate::units::{InstanceId, PoolName};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -20,8 +21,15 @@ pub struct Memory {
     pub noticed: BTreeMap<InstanceId, SlotRelease>,
     pub unready_since: BTreeMap<InstanceId, Timestamp>,
     pub idle_since: BTreeMap<InstanceId, Timestamp>,
-    /// Nodes whose replacement has been asked for, and since when.
-    pub moves: BTreeMap<InstanceId, Timestamp>,
+    pub underused_since: BTreeMap<InstanceId, Timestamp>,
+    /// Nodes whose replacement has been asked for.
+    pub moves: BTreeMap<InstanceId, Move>,
+    /// Nodes that are cordoned, so that their GPUs go to another group when their pods end.
+    pub yielding_since: BTreeMap<InstanceId, Timestamp>,
+    /// Gangs that are short of nodes.
+    pub gangs: BTreeMap<String, GangMemory>,
+    /// The spec's alarms that were firing when CloudWatch last answered.
+    pub firing: BTreeSet<String>,
     pub drains: BTreeMap<InstanceId, Drain>,
     /// Nodes left alone for a while, after a move or a drain ran out of time.
     pub spared_until: BTreeMap<InstanceId, Timestamp>,
@@ -35,6 +43,7 @@ impl Memory {
     /// Whether a cordon, a suspension or scale-in protection of ours may be in place.
     pub fn holds_anything(&self) -> bool {
         !self.drains.is_empty()
+            || !self.yielding_since.is_empty()
             || self.pools.values().any(|pool| pool.protected_at.is_some() || pool.lowering_rounds > 0)
     }
 }
@@ -54,9 +63,43 @@ pub struct PoolMemory {
     /// Since when it has had more instances than desired.
     pub surplus_since: Option<Timestamp>,
     pub seen_room: Option<SeenRoom>,
+    /// Since when it has had Spot instances with none reclaimed.
+    pub held_since: Option<Timestamp>,
+    /// Oldest first.
+    pub holds: Vec<Hold>,
+    /// Times in a row that it lost an instance before that was of any use. Each doubles the wait.
+    pub short_lives: u32,
 }
 
-/// What the pool's real nodes had free for pods, kept only when that is less than estimated.
+/// A finished stretch of time in which a Spot pool had instances and lost none.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Hold {
+    #[serde(with = "span")]
+    pub lasted: Duration,
+    pub ended_at: Timestamp,
+    /// Otherwise Spotfall gave the instances up, and they might have lasted longer.
+    pub reclaimed: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Move {
+    pub purpose: Purpose,
+    pub since: Timestamp,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GangMemory {
+    /// Where its nodes were asked for.
+    pub zone: Option<String>,
+    /// Since when it has held some nodes while lacking others.
+    pub short_since: Option<Timestamp>,
+    pub resting_until: Option<Timestamp>,
+    /// Times in a row that it had to give its nodes up. Each doubles the rest.
+    pub releases: u32,
+}
+
+/// What the pool's real nodes had free for pods, kept only when the estimate is wrong.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SeenRoom {
     pub room: Resources,
@@ -103,6 +146,14 @@ pub struct GroupMemory {
     pub spot_out_since: Option<Timestamp>,
     /// Its nodes by shape when Kubernetes last answered: what failover restores while it does not.
     pub last_known: Option<Vec<(Shape, u32)>>,
+    pub failed_boots: Option<FailedBoots>,
+}
+
+/// Rounds of new nodes that never became usable, since one last did.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct FailedBoots {
+    pub rounds: u32,
+    pub last_at: Timestamp,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -15,8 +15,12 @@ pub const ZONE_TAG: &str = "spotfall:zone";
 pub const CORDON_ANNOTATION: &str = "spotfall/cordoned";
 /// `gpu` or `cpu`. The device plugin selects on it, so specs cannot override it.
 pub const NODE_KIND_LABEL: &str = "spotfall/node";
+/// How many slices each GPU is offered as. Only set above 1.
+pub const GPU_SLICES_LABEL: &str = "spotfall/gpu-slices";
+pub const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
 pub const INSTANCE_TYPE_LABEL: &str = "node.kubernetes.io/instance-type";
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+pub const EBS_ZONE_LABEL: &str = "topology.ebs.csi.aws.com/zone";
 pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
 
 pub const POOL_PREFIX: &str = "spotfall-";

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::catalog::Architecture;
 use crate::kubernetes::{Labels, Resources, Taint};
-use crate::names::{INSTANCE_TYPE_LABEL, ZONE_LABEL};
+use crate::names::{EBS_ZONE_LABEL, INSTANCE_TYPE_LABEL, ZONE_LABEL};
 use crate::time::Timestamp;
-use crate::units::{CapacityType, GpuCount, PoolName};
+use crate::units::{CapacityType, GpuCount, PoolName, Rate};
 
 /// What the instance types of one pool have in common.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -62,13 +62,22 @@ pub struct Pool {
     pub taints: Vec<Taint>,
     /// The least that any of its instance types offers.
     pub allocatable: Resources,
-    /// The On-Demand price of its cheapest type, in millionths of a dollar an hour.
-    pub list_price_micros: u64,
+    /// The On-Demand price of its cheapest type.
+    pub list_price_micros: Rate,
+    /// Of a Spot pool's cheapest type, if AWS has said.
+    #[serde(default)]
+    pub spot_price_micros: Option<Rate>,
+    /// Of its dearest type, with the On-Demand price standing in for a Spot price that is not known.
+    #[serde(default)]
+    pub highest_price_micros: Option<Rate>,
     pub state: PoolState,
     pub state_since: Timestamp,
     /// The spec no longer calls for it, but its successor is not built yet. Nothing is moved onto it.
     #[serde(default)]
     pub outdated: bool,
+    /// EKS is updating the node group.
+    #[serde(default)]
+    pub updating: bool,
     pub scaling_group: Option<String>,
 }
 
@@ -77,7 +86,7 @@ impl Pool {
     pub fn label<'a>(&'a self, instance_type: &'a str, key: &str) -> Option<&'a str> {
         match key {
             INSTANCE_TYPE_LABEL | "beta.kubernetes.io/instance-type" => Some(instance_type),
-            ZONE_LABEL | "failure-domain.beta.kubernetes.io/zone" | "topology.ebs.csi.aws.com/zone" => Some(&self.zone),
+            ZONE_LABEL | "failure-domain.beta.kubernetes.io/zone" | EBS_ZONE_LABEL => Some(&self.zone),
             "topology.kubernetes.io/region" => Some(self.zone.trim_end_matches(|c: char| c.is_ascii_lowercase())),
             "kubernetes.io/os" | "beta.kubernetes.io/os" => Some("linux"),
             "kubernetes.io/arch" | "beta.kubernetes.io/arch" => Some(match self.shape.architecture {
@@ -96,9 +105,15 @@ impl Pool {
         self.capacity_type == CapacityType::Spot
     }
 
-    /// For ranking pools, not for billing: Spot is taken to cost two fifths of On-Demand.
-    pub fn relative_price(&self) -> u64 {
-        if self.is_spot() { self.list_price_micros * 2 / 5 } else { self.list_price_micros }
+    /// What a node is likely to cost. Without a Spot price, Spot is taken to be two fifths of On-Demand.
+    pub fn price(&self) -> Rate {
+        let list = self.list_price_micros;
+        if self.is_spot() { self.spot_price_micros.unwrap_or(Rate(list.0 * 2 / 5)) } else { list }
+    }
+
+    /// What a node is charged against `max_hourly_cost`. AWS chooses the type, so it is the dearest.
+    pub fn highest_price(&self) -> Rate {
+        self.highest_price_micros.unwrap_or(self.list_price_micros)
     }
 
     pub fn reference(&self) -> PoolRef {

@@ -1,6 +1,6 @@
 //! What a pass saw.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,9 @@ pub struct Snapshot {
     /// Only groups that carry Spotfall's tags for this cluster.
     pub scaling_groups: BTreeMap<PoolName, ScalingGroup>,
     pub notices: BTreeMap<InstanceId, Notice>,
+    pub advice: Vec<(InstanceId, Advice)>,
+    /// Which of the spec's alarms are firing. `None` if CloudWatch did not say.
+    pub firing: Option<BTreeSet<String>>,
     /// What EC2 says of instances whose notice is overdue. One that it did not answer for is left out.
     pub overdue: BTreeMap<InstanceId, Fate>,
     /// `None` unless every listing came back whole. Unknown is not empty.
@@ -29,6 +32,8 @@ pub struct ScalingGroup {
     pub desired: u32,
     pub instances: Vec<Instance>,
     pub launches_suspended: bool,
+    /// Capacity Rebalancing is on, so EKS replaces and drains Spot instances too.
+    pub rebalances: bool,
     /// Read only while the group is short of its desired size.
     pub failures: Vec<LaunchFailure>,
 }
@@ -66,7 +71,30 @@ pub enum Fate {
     Gone,
 }
 
-/// A Spot interruption warning: the one fact that cannot be read again.
+/// An early warning about an instance that still works.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Advice {
+    /// A rebalance recommendation. Often nothing follows.
+    AtRisk {
+        since: Timestamp,
+    },
+    Maintenance {
+        starts_at: Timestamp,
+    },
+}
+
+impl Advice {
+    pub fn lapses_at(&self) -> Timestamp {
+        match *self {
+            Advice::AtRisk { since } => since + minutes(10),
+            // The start is only the earliest that AWS may act.
+            Advice::Maintenance { starts_at } => starts_at + minutes(24 * 60),
+        }
+    }
+}
+
+/// A Spot interruption warning, which cannot be read again.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Notice {
     pub pool: PoolName,

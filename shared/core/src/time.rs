@@ -96,3 +96,19 @@ pub mod span {
         super::parse_span(&String::deserialize(deserializer)?).map_err(de::Error::custom)
     }
 }
+
+/// For `#[serde(with = "optional_span")]`.
+pub mod optional_span {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    #[derive(Serialize, Deserialize)]
+    struct Span(#[serde(with = "super::span")] super::Duration);
+
+    pub fn serialize<S: Serializer>(span: &Option<super::Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+        span.map(Span).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<super::Duration>, D::Error> {
+        Ok(Option::deserialize(deserializer)?.map(|Span(span)| span))
+    }
+}

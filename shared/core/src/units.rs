@@ -48,6 +48,26 @@ impl fmt::Display for GpuCount {
     }
 }
 
+/// Millionths of a dollar an hour.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Rate(pub u64);
+
+impl Rate {
+    pub fn of_usd(usd: f64) -> Rate {
+        Rate((usd * 1e6).round() as u64)
+    }
+
+    pub fn usd(self) -> f64 {
+        self.0 as f64 / 1e6
+    }
+}
+
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "${:.2} an hour", self.usd())
+    }
+}
+
 /// `1 node`, `2 nodes`.
 pub fn counted(count: u32, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

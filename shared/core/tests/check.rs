@@ -6,9 +6,10 @@ use spotfall_core::catalog::Catalog;
 use spotfall_core::check::{Violation, check};
 use spotfall_core::kubernetes::{ClusterView, Node, Placement, Pod};
 use spotfall_core::layout::{self, Ground, Network, Zone};
-use spotfall_core::memory::{Intent, Memory};
+use spotfall_core::memory::{Intent, Memory, Move};
 use spotfall_core::plan::{Plan, plan};
 use spotfall_core::pool::PoolState;
+use spotfall_core::reason::Purpose;
 use spotfall_core::snapshot::{Instance, InstanceState, Notice, ScalingGroup, Snapshot};
 use spotfall_core::spec::{self, Spec};
 use spotfall_core::time::Timestamp;
@@ -29,7 +30,11 @@ struct Case {
 fn case() -> Case {
     let document = json!({ "create_cluster": false, "gpu_node_instance_types": ["g4dn.xlarge"], "gpu_policy_max_total": 2, "gpu_policy_surge": 1 });
     let spec = spec::parse(&document).spec.expect("valid");
-    let zone = Zone { subnets: ["subnet-1".to_owned()].into(), instance_types: ["g4dn.xlarge".to_owned()].into() };
+    let zone = Zone {
+        subnets: ["subnet-1".to_owned()].into(),
+        instance_types: ["g4dn.xlarge".to_owned()].into(),
+        ..Zone::default()
+    };
     let mut pools = layout::pools(
         &spec,
         Ground {
@@ -90,7 +95,7 @@ fn the_surge_is_only_for_a_replacement() {
     let mut case = case();
     assert_eq!(case.raise_on_demand(1), Ok(()));
     assert!(matches!(case.raise_on_demand(2), Err(Violation::AboveCap { .. })));
-    case.plan.memory.moves.insert("i-ours".into(), NOW);
+    case.plan.memory.moves.insert("i-ours".into(), Move { purpose: Purpose::ReturnToSpot, since: NOW });
     assert_eq!(case.raise_on_demand(2), Ok(()));
     assert!(matches!(case.raise_on_demand(3), Err(Violation::AboveCap { .. })));
 }
@@ -143,4 +148,22 @@ fn what_is_not_ours_is_not_touched() {
     ] {
         assert!(matches!(case.judge(action), Err(Violation::NotOurs(_))));
     }
+}
+
+#[test]
+fn a_raise_stays_under_the_hourly_cost() {
+    let mut case = case();
+    case.spec.max_hourly_cost = Some(1.1);
+    assert_eq!(case.raise_on_demand(1), Ok(()));
+    case.spec.max_hourly_cost = Some(1.0);
+    assert!(matches!(case.raise_on_demand(1), Err(Violation::AboveCost { .. })));
+}
+
+#[test]
+fn a_pod_is_deleted_only_under_a_notice() {
+    let mut case = case();
+    let delete = Action::DeletePod { node: "ours".to_owned(), pod: (&case.view().pods[0]).into() };
+    assert!(matches!(case.judge(delete.clone()), Err(Violation::Unnoticed(_))));
+    case.snapshot.notices.insert("i-ours".into(), Notice { pool: case.spot.clone(), deadline: NOW });
+    assert_eq!(case.judge(delete), Ok(()));
 }

@@ -85,7 +85,8 @@ fn nothing_gets_round_the_caps_or_the_ownership_tags() {
         (json!({ "cpu_node_instance_types": ["p4d.24xlarge"] }), "cpu_node_instance_types[0]"),
         (json!({ "blocked_instance_types": ["G4dn.2*"] }), "gpu_node_instance_types"),
         (json!({ "tags": { "Spotfall:managed-by": "other" } }), "tags.Spotfall:managed-by"),
-        (json!({ "max_hourly_cost": 10 }), "max_hourly_cost"),
+        (json!({ "max_hourly_cost": "$10" }), "max_hourly_cost"),
+(json!({ "alarms": { "a": { "keep_warm": { "primary": 6 } } } }), "alarms.a.keep_warm.primary"),
         (json!({ "gpu_policy_max_total": -1 }), "gpu_policy_max_total"),
         (
             with_group(json!({ "instance_types": ["p4d.24xlarge"], "min_size": 2, "max_size": 2 })),
@@ -108,10 +109,10 @@ fn a_group_that_could_pass_its_cap_is_a_warning_or_in_strict_mode_an_error() {
 
 #[test]
 fn a_key_that_does_nothing_says_so() {
-    let warnings = parse(&json!({ "create_cluster": false, "log_retention_days": 7, "pod_watch": true })).warnings;
+    let warnings = parse(&json!({ "create_cluster": false, "log_retention_days": 7, "alarms": { "a": {} } })).warnings;
     assert_eq!(
         lines(&warnings),
-        ["log_retention_days: has no effect on an adopted cluster", "pod_watch: has no effect in this release"]
+        ["alarms.a: has no effect without keep_warm or stop_on_demand_growth", "log_retention_days: has no effect on an adopted cluster"]
     );
 }
 

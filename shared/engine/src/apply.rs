@@ -41,6 +41,7 @@ pub(crate) async fn apply(
     let others = stream::iter(actions).map(async |action| match action {
         Action::Scale { .. } => Ok(()),
         Action::Drain { node, cordon, evict } => drain(kubernetes.map_err(Fault::clone)?, node, *cordon, evict).await,
+        Action::DeletePod { pod, .. } => kubernetes.map_err(Fault::clone)?.delete_pod(pod).await,
         Action::Uncordon { node } => kubernetes.map_err(Fault::clone)?.set_cordon(node, false).await,
         Action::Reap { instance } => ports.ec2.terminate(instance).await,
         Action::ForgetNotice { instance } => store.forget_notice(instance).await,

@@ -16,12 +16,15 @@ pub enum Event {
     },
     RebalanceRecommendation {
         instance: InstanceId,
+        issued_at: Option<Timestamp>,
     },
     InstanceStateChange {
         instance: InstanceId,
     },
+    /// With no start, it is over, called off or undated.
     ScheduledMaintenance {
         instance: InstanceId,
+        starts_at: Option<Timestamp>,
     },
     LaunchFailure {
         scaling_group: String,
@@ -93,9 +96,9 @@ impl Event {
     pub fn subject(&self) -> Option<&str> {
         match self {
             Event::SpotNotice { instance, .. }
-            | Event::RebalanceRecommendation { instance }
+            | Event::RebalanceRecommendation { instance, .. }
             | Event::InstanceStateChange { instance }
-            | Event::ScheduledMaintenance { instance } => Some(&instance.0),
+            | Event::ScheduledMaintenance { instance, .. } => Some(&instance.0),
             Event::LaunchFailure { scaling_group: name }
             | Event::Alarm { name, .. }
             | Event::SpecChange { cluster: name }
@@ -139,14 +142,15 @@ fn read_bus_event(event: &Value) -> Reading<Vec<Event>> {
     let source = event["source"].as_str().unwrap_or("an unknown source");
     let detail_type = event["detail-type"].as_str().or(event["detail_type"].as_str()).unwrap_or("an event");
     let instance = || text(event, "/detail/instance-id").map(InstanceId::from);
+    let time = || {
+        Timestamp::try_from(text(event, "/time")?.to_owned()).map_err(|error| format!("time is not RFC 3339: {error}"))
+    };
     Ok(vec![match (source, detail_type) {
         ("aws.ec2", "EC2 Spot Instance Interruption Warning") => {
-            let issued_at = Timestamp::try_from(text(event, "/time")?.to_owned())
-                .map_err(|error| format!("time is not RFC 3339: {error}"))?;
-            Event::SpotNotice { instance: instance()?, issued_at }
+            Event::SpotNotice { issued_at: time()?, instance: instance()? }
         }
         ("aws.ec2", "EC2 Instance Rebalance Recommendation") => {
-            Event::RebalanceRecommendation { instance: instance()? }
+            Event::RebalanceRecommendation { instance: instance()?, issued_at: time().ok() }
         }
         ("aws.ec2", "EC2 Instance State-change Notification") => Event::InstanceStateChange { instance: instance()? },
         ("aws.autoscaling", "EC2 Instance Launch Unsuccessful") => {
@@ -164,11 +168,18 @@ fn read_bus_event(event: &Value) -> Reading<Vec<Event>> {
 fn maintained_instances(event: &Value) -> Vec<Event> {
     let detail = &event["detail"];
     let is_maintenance = detail["service"] == "EC2" && detail["eventTypeCategory"] == "scheduledChange";
+    let starts_at = detail["startTime"].as_str().filter(|_| detail["statusCode"] != "closed").and_then(health_time);
     let affected = items(&detail["affectedEntities"]).filter_map(|entity| entity["entityValue"].as_str());
     affected
         .filter(|id| is_maintenance && id.starts_with("i-"))
-        .map(|id| Event::ScheduledMaintenance { instance: id.into() })
+        .map(|id| Event::ScheduledMaintenance { instance: id.into(), starts_at })
         .collect()
+}
+
+/// `Sat, 05 Jun 2016 15:10:09 GMT`. The weekday is dropped, since in AWS's own example it is wrong.
+fn health_time(text: &str) -> Option<Timestamp> {
+    let date = text.split_once(", ").map_or(text, |(_, date)| date);
+    Some(Timestamp(chrono::DateTime::parse_from_rfc2822(date).ok()?.timestamp()))
 }
 
 /// EventBridge and a direct alarm action carry the same object, under different keys.

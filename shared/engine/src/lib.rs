@@ -4,6 +4,7 @@
 //! Internal to Spotfall. Nothing here is a public interface, and any release may change it.
 
 mod admission;
+mod announcer;
 mod apply;
 pub mod events;
 mod fault;

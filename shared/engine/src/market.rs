@@ -16,7 +16,7 @@ use crate::status::MonthlyCost;
 use crate::store::Store;
 
 const FACTS_LIFETIME: Duration = minutes(24 * 60);
-const PRICES_LIFETIME: Duration = minutes(6 * 60);
+const PRICES_LIFETIME: Duration = minutes(60);
 const HOURS_A_MONTH: f64 = 730.0;
 /// List prices, for a version in standard support and for gp3 in us-east-1.
 const CONTROL_PLANE_HOURLY_USD: f64 = 0.10;
@@ -82,7 +82,7 @@ pub(crate) async fn offerings(
 pub(crate) struct PriceList {
     pub on_demand: BTreeMap<String, f64>,
     /// By zone, then by instance type.
-    spot: BTreeMap<String, BTreeMap<String, f64>>,
+    pub spot: BTreeMap<String, BTreeMap<String, f64>>,
 }
 
 /// Prices are a nicety: a VPC with no NAT gateway may have no way to the Price List API.
@@ -117,7 +117,7 @@ impl PriceList {
             let list = if pool.is_spot() { self.spot.get(&pool.zone) } else { Some(&self.on_demand) };
             let live = pool.instance_types.iter().filter_map(|name| list?.get(name).copied()).min_by(f64::total_cmp);
             from_live_prices &= live.is_some();
-            instances += f64::from(*nodes) * live.unwrap_or(pool.relative_price() as f64 / 1e6) * HOURS_A_MONTH;
+            instances += f64::from(*nodes) * live.unwrap_or(pool.price().usd()) * HOURS_A_MONTH;
             volumes += f64::from(*nodes * pool.disk_gib) * VOLUME_MONTHLY_USD_PER_GIB;
         }
         let control_plane = if with_control_plane { CONTROL_PLANE_HOURLY_USD * HOURS_A_MONTH } else { 0.0 };

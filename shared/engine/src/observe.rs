@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::future::join_all;
 use spotfall_core::pool::Pool;
 use spotfall_core::snapshot::{Fate, InstanceState, Notice, ScalingGroup, Snapshot};
+use spotfall_core::spec::Spec;
 use spotfall_core::units::{InstanceId, PoolName, count};
 
 use crate::handlers::wake;
@@ -17,12 +18,14 @@ pub(crate) struct Observation {
     pub snapshot: Snapshot,
     /// Why the snapshot has no view of Kubernetes.
     pub kubernetes_fault: Option<Fault>,
+    pub alarm_fault: Option<Fault>,
 }
 
-/// Fails only if the Auto Scaling groups or the notices cannot be read: without them, the caps are unknown.
+/// Fails only if the Auto Scaling groups or the state table cannot be read: without them, the caps are unknown.
 pub(crate) async fn observe(
     ports: &Reconcile<'_>,
     store: Store<'_>,
+    spec: &Spec,
     pools: &[Pool],
     kubernetes: Result<&dyn Kubernetes, &Fault>,
 ) -> Outcome<Observation> {
@@ -31,8 +34,8 @@ pub(crate) async fn observe(
         let notices = store.notices().await?;
         Ok((fates(ports, &notices).await, notices))
     };
-    let (scaling_groups, notices, view): (_, Outcome<_>, _) =
-        futures::join!(scaling_groups(ports, store.cluster, pools), notices, view);
+    let (scaling_groups, notices, advice, view, (firing, alarm_fault)): (_, Outcome<_>, _, _, _) =
+        futures::join!(scaling_groups(ports, store.cluster, pools), notices, store.advice(), view, firing(ports, spec));
     let (overdue, notices) = notices?;
     let kubernetes_fault = view.as_ref().err().cloned();
     Ok(Observation {
@@ -40,10 +43,13 @@ pub(crate) async fn observe(
             pools: pools.to_vec(),
             scaling_groups: scaling_groups?,
             notices,
+            advice: advice?,
+            firing,
             overdue,
             kubernetes: view.ok(),
         },
         kubernetes_fault,
+        alarm_fault,
     })
 }
 
@@ -81,6 +87,22 @@ async fn scaling_groups(
         (pool.name.clone(), group)
     });
     Ok(join_all(with_failures).await.into_iter().collect())
+}
+
+/// The spec's alarms that are firing, if CloudWatch says, and what is amiss.
+async fn firing(ports: &Reconcile<'_>, spec: &Spec) -> (Option<BTreeSet<String>>, Option<Fault>) {
+    let names: Vec<_> = spec.alarms.keys().cloned().collect();
+    let states = if names.is_empty() { Ok(BTreeMap::new()) } else { ports.alarms.firing(&names).await };
+    match states {
+        Ok(states) => {
+            let missing = names.iter().find(|name| !states.contains_key(*name));
+            let fault = missing.map(|name| {
+                Fault::new(FaultKind::NotFound, format!("alarms.{name}"), "CloudWatch has no alarm of this name")
+            });
+            (Some(states.into_iter().filter_map(|(name, firing)| firing.then_some(name)).collect()), fault)
+        }
+        Err(fault) => (None, Some(fault)),
+    }
 }
 
 async fn fates(ports: &Reconcile<'_>, notices: &BTreeMap<InstanceId, Notice>) -> BTreeMap<InstanceId, Fate> {

@@ -4,15 +4,17 @@ use std::time::Duration;
 
 use aws_lambda_events::sqs::SqsBatchResponse;
 use serde_json::Value;
+use spotfall_core::announce;
 use spotfall_core::check::check;
 use spotfall_core::plan::{Plan, plan};
 use spotfall_core::pool::Pool;
 use spotfall_core::spec::{Lifecycle, Spec};
 use spotfall_core::time::{Timestamp, seconds};
 
+use crate::announcer::{self, News};
 use crate::apply::apply;
 use crate::observe::observe;
-use crate::ports::{AutoScaling, Connector, Ec2, Kubernetes, Queue, Table};
+use crate::ports::{Alarms, AutoScaling, Connector, Ec2, Kubernetes, Queue, Table};
 use crate::status::{self, CapacityStatus, Explained};
 use crate::store::{ACCEPTED, Accepted, HistoryEntry, INVENTORY, Inventory, MEMORY, Remembered, Store, Stored};
 use crate::worker::Worker;
@@ -22,6 +24,8 @@ use crate::{Context, Fault, FaultKind, Outcome};
 pub const LEASE: Duration = seconds(35);
 /// No round starts after this, so that the last one ends inside the timeout.
 const ROUND_DEADLINE: Duration = seconds(12);
+/// A pass that runs later than this past the deadline leaves its Kubernetes Events out.
+const EVENTS_GRACE: Duration = seconds(5);
 const MAX_ROUNDS: u32 = 8;
 /// Keeps status and history items far below DynamoDB's 400 KB.
 const MAX_LISTED: usize = 100;
@@ -31,6 +35,7 @@ pub struct Reconcile<'a> {
     pub table: &'a dyn Table,
     pub auto_scaling: &'a dyn AutoScaling,
     pub ec2: &'a dyn Ec2,
+    pub alarms: &'a dyn Alarms,
     pub kubernetes: &'a dyn Connector,
 }
 
@@ -71,6 +76,8 @@ impl Reconcile<'_> {
             pools: &pools,
             kubernetes,
             unlisted: None,
+            alarm_fault: None,
+            news: News::default(),
             remembered,
             failures: Vec::new(),
         };
@@ -81,6 +88,7 @@ impl Reconcile<'_> {
             .err()
             .into_iter()
             .chain(&pass.unlisted)
+            .chain(&pass.alarm_fault)
             .chain(&pass.failures)
             .take(MAX_LISTED)
             .map(Fault::to_string)
@@ -108,6 +116,8 @@ struct Pass<'a> {
     kubernetes: Outcome<Box<dyn Kubernetes>>,
     /// Once Kubernetes has failed to list, later rounds do not wait for it again.
     unlisted: Option<Fault>,
+    alarm_fault: Option<Fault>,
+    news: News,
     remembered: Stored<Remembered>,
     failures: Vec<Fault>,
 }
@@ -124,6 +134,13 @@ impl Pass<'_> {
                 || clock.now() >= deadline
                 || self.spec.lifecycle == Lifecycle::Observe
             {
+                if let Some(kubernetes) =
+                    self.kubernetes.as_deref().ok().filter(|_| clock.now() < deadline + EVENTS_GRACE)
+                {
+                    let published =
+                        announcer::publish(self.store, kubernetes, std::mem::take(&mut self.news), clock.now());
+                    self.failures.extend(published.await.err());
+                }
                 return Ok(plan);
             }
             round += 1;
@@ -133,8 +150,9 @@ impl Pass<'_> {
     async fn round(&mut self, round: u32) -> Outcome<Plan> {
         let kubernetes = self.kubernetes.as_deref();
         let observation =
-            observe(self.ports, self.store, self.pools, self.unlisted.as_ref().map_or(kubernetes, Err)).await?;
-        self.unlisted = observation.kubernetes_fault;
+            observe(self.ports, self.store, self.spec, self.pools, self.unlisted.as_ref().map_or(kubernetes, Err))
+                .await?;
+        (self.unlisted, self.alarm_fault) = (observation.kubernetes_fault, observation.alarm_fault);
         let snapshot = &observation.snapshot;
         let now = self.ports.context.clock.now();
 
@@ -161,6 +179,8 @@ impl Pass<'_> {
             self.failures.extend(self.store.add_history(&entry, round).await.err());
         }
         self.failures.extend(faults);
+        self.news.decisions.extend(announce::decisions(&plan, snapshot));
+        self.news.waits = announce::waits(&plan, snapshot);
         Ok(plan)
     }
 }

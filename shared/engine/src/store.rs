@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use spotfall_core::memory::Memory;
 use spotfall_core::pool::Pool;
 use spotfall_core::reason::Decision;
-use spotfall_core::snapshot::Notice;
+use spotfall_core::snapshot::{Advice, Notice};
 use spotfall_core::spec::{Built, Spec};
 use spotfall_core::time::{Timestamp, minutes};
 use spotfall_core::units::InstanceId;
@@ -23,11 +23,13 @@ use crate::{Fault, FaultKind, Outcome};
 pub const FORMAT: u64 = 1;
 pub const HISTORY_PREFIX: &str = "history#";
 const NOTICE_PREFIX: &str = "notice#";
+const ADVICE_PREFIX: &str = "advice#";
 const HISTORY_LIFETIME: Duration = minutes(30 * 24 * 60);
 /// A pass deletes a notice once its instance is gone. This is for clusters that no pass visits.
 const NOTICE_LIFETIME: Duration = minutes(7 * 24 * 60);
 
 pub const ACCEPTED: &str = "accepted";
+pub const ANNOUNCED: &str = "announced";
 pub const INVENTORY: &str = "inventory";
 pub const MEMORY: &str = "memory";
 pub const STATUS: &str = "status";
@@ -69,6 +71,13 @@ pub struct Attempt {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Remembered {
     pub memory: Memory,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Advised {
+    instance: InstanceId,
+    /// `None` once it is withdrawn.
+    advice: Option<Advice>,
 }
 
 /// One round of a pass that decided something.
@@ -147,6 +156,26 @@ impl Store<'_> {
 
     pub async fn forget_notice(&self, instance: &InstanceId) -> Outcome<()> {
         self.delete(&format!("{NOTICE_PREFIX}{instance}"), Expect::Anything).await
+    }
+
+    pub async fn advice(&self) -> Outcome<Vec<(InstanceId, Advice)>> {
+        let items = self.table.list(self.key(ADVICE_PREFIX)).await?;
+        let given = |Advised { instance, advice }| Some((instance, advice?));
+        items.iter().filter_map(|item| decode(item).map(given).transpose()).collect()
+    }
+
+    /// The latest on each topic stands, until it lapses.
+    pub async fn set_advice(
+        &self,
+        instance: &InstanceId,
+        topic: &str,
+        advice: Option<Advice>,
+        now: Timestamp,
+    ) -> Outcome<()> {
+        let item = format!("{ADVICE_PREFIX}{instance}#{topic}");
+        let body = encode(&Advised { instance: instance.clone(), advice });
+        let expires_at = advice.map_or(now, |advice| advice.lapses_at());
+        self.table.put(self.key(&item), body, Expect::Anything, Some(expires_at)).await.map(drop)
     }
 
     pub async fn add_history(&self, entry: &HistoryEntry, round: u32) -> Outcome<()> {

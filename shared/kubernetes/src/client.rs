@@ -7,27 +7,36 @@ use std::time::Duration;
 use async_trait::async_trait;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use futures::stream::LocalBoxStream;
+use futures::{StreamExt, future};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{
     ApiResource, DeleteParams, DynamicObject, EvictParams, GroupVersionKind, ListParams, Patch, PatchParams,
-    Preconditions,
+    PostParams, Preconditions, WatchEvent, WatchParams,
 };
 use kube::{Api, Client, Config, Resource};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use spotfall_core::action::PodRef;
+use spotfall_core::announce::{About, Announcement};
 use spotfall_core::kubernetes::ClusterView;
 use spotfall_core::names::CORDON_ANNOTATION;
+use spotfall_core::time::Timestamp;
 use spotfall_engine::ports::{Connector, DaemonSet, Deployment, Endpoint, Eviction, Kubernetes, Tokens};
 use spotfall_engine::{Fault, FaultKind, Outcome};
+use spotfall_workloads as objects;
 
-use crate::objects;
+use crate::faults::{fault, within};
 
 const PAGE_SIZE: u32 = 500;
 /// For a whole listing, however many pages it has.
 const LIST_TIMEOUT: Duration = Duration::from_secs(8);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(4);
 const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
+const UNBOUND: &str = "spec.nodeName=,status.phase=Pending";
+/// The API server refuses a longer one in newer kinds of Event, and people read no further.
+const MAX_MESSAGE_CHARS: usize = 1000;
 const FIELD_MANAGER: &str = "spotfall";
 
 pub struct ApiServers<T>(pub T);
@@ -100,13 +109,14 @@ impl ApiServer {
 #[async_trait(?Send)]
 impl Kubernetes for ApiServer {
     async fn view(&self) -> Outcome<ClusterView> {
-        let (nodes, pods, daemon_sets, budgets) = futures::try_join!(
+        let (nodes, pods, daemon_sets, budgets, volumes) = futures::try_join!(
             self.list(None, objects::node),
             self.list(Some(UNFINISHED), objects::pod),
             self.list(None, |found| objects::daemon_set(found).map(|daemon_set| daemon_set.requirements)),
             self.list(None, objects::budget),
+            self.list(None, objects::volume),
         )?;
-        Ok(ClusterView { nodes, pods, daemon_sets, budgets })
+        Ok(ClusterView { nodes, pods: objects::with_volumes(pods, &volumes), daemon_sets, budgets })
     }
 
     async fn set_cordon(&self, node: &str, cordoned: bool) -> Outcome<()> {
@@ -124,11 +134,7 @@ impl Kubernetes for ApiServer {
     }
 
     async fn evict(&self, pod: &PodRef) -> Outcome<Eviction> {
-        let preconditions = Some(Preconditions { uid: Some(pod.uid.clone()), resource_version: None });
-        let parameters = EvictParams {
-            delete_options: Some(DeleteParams { preconditions, ..DeleteParams::default() }),
-            ..EvictParams::default()
-        };
+        let parameters = EvictParams { delete_options: Some(only(pod)), ..EvictParams::default() };
         let pods = Api::<Pod>::namespaced(self.0.clone(), &pod.namespace);
         match within(WRITE_TIMEOUT, format!("evict {}/{}", pod.namespace, pod.name), pods.evict(&pod.name, &parameters))
             .await
@@ -140,6 +146,70 @@ impl Kubernetes for ApiServer {
             Err(fault) if fault.kind == FaultKind::Throttled => Ok(Eviction::Later),
             Err(fault) => Err(fault),
         }
+    }
+
+    async fn delete_pod(&self, pod: &PodRef) -> Outcome<()> {
+        let pods = Api::<Pod>::namespaced(self.0.clone(), &pod.namespace);
+        match within(
+            WRITE_TIMEOUT,
+            format!("delete {}/{}", pod.namespace, pod.name),
+            pods.delete(&pod.name, &only(pod)),
+        )
+        .await
+        {
+            Err(fault) if !matches!(fault.kind, FaultKind::NotFound | FaultKind::Conflict) => Err(fault),
+            _ => Ok(()),
+        }
+    }
+
+    async fn announce(&self, announcement: &Announcement, now: Timestamp) -> Outcome<()> {
+        let (namespace, object) = match &announcement.about {
+            About::Pod(pod) => (
+                pod.namespace.as_str(),
+                json!({ "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid }),
+            ),
+            // As the kubelet does, and as `kubectl describe node` expects, the name stands in for the uid.
+            About::Node(name) => ("default", json!({ "kind": "Node", "name": name, "uid": name })),
+        };
+        let event = json!({
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": { "generateName": "spotfall-", "namespace": namespace },
+            "involvedObject": object,
+            "type": if announcement.is_warning { "Warning" } else { "Normal" },
+            "reason": announcement.reason,
+            "message": announcement.message.chars().take(MAX_MESSAGE_CHARS).collect::<String>(),
+            "source": { "component": FIELD_MANAGER },
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        });
+        let (events, _) = self.locate(&event);
+        let created = async {
+            let event = DynamicObject::deserialize(&event).map_err(kube::Error::SerdeError)?;
+            events.create(&PostParams::default(), &event).await
+        };
+        within(WRITE_TIMEOUT, format!("create an event in {namespace}"), created).await.map(drop)
+    }
+
+    async fn watch_unschedulable(&self, span: Duration) -> Outcome<LocalBoxStream<'_, Outcome<String>>> {
+        let operation = || "watch pods".to_owned();
+        let parameters = WatchParams::default().fields(UNBOUND).timeout(span.as_secs() as u32);
+        // From version 0, the watch starts with the pods that are there already.
+        let changes =
+            within(LIST_TIMEOUT, operation(), Api::<Pod>::all(self.0.clone()).watch(&parameters, "0")).await?;
+        let refused = changes.filter_map(move |change| {
+            future::ready(match change {
+                Ok(WatchEvent::Added(pod) | WatchEvent::Modified(pod)) if objects::is_unschedulable(&pod) => {
+                    pod.metadata.uid.map(Ok)
+                }
+                Ok(WatchEvent::Error(status)) => Some(Err(fault(operation(), kube::Error::Api(status)))),
+                Ok(_) => None,
+                Err(error) => Some(Err(fault(operation(), error))),
+            })
+        });
+        // A connection that has died never sees the server's own timeout.
+        Ok(refused.take_until(tokio::time::sleep(span)).boxed_local())
     }
 
     async fn daemon_sets(&self) -> Outcome<Vec<DaemonSet>> {
@@ -166,24 +236,7 @@ impl Kubernetes for ApiServer {
     }
 }
 
-async fn within<T>(timeout: Duration, operation: String, call: impl Future<Output = kube::Result<T>>) -> Outcome<T> {
-    match tokio::time::timeout(timeout, call).await {
-        Ok(Ok(reply)) => Ok(reply),
-        Ok(Err(kube::Error::Api(status))) => {
-            let kind = match status.code {
-                401 | 403 => FaultKind::Denied,
-                404 => FaultKind::NotFound,
-                409 | 410 => FaultKind::Conflict,
-                429 => FaultKind::Throttled,
-                500.. => FaultKind::Unknown,
-                _ => FaultKind::Invalid,
-            };
-            Err(Fault::new(kind, operation, format!("{} {}", status.code, status.message)))
-        }
-        Ok(Err(error)) => {
-            let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
-            Err(Fault::new(FaultKind::Unknown, operation, causes.last().map_or_else(String::new, ToString::to_string)))
-        }
-        Err(_) => Err(Fault::new(FaultKind::Unknown, operation, format!("no answer in {} s", timeout.as_secs()))),
-    }
+/// Spares a later pod of the same name.
+fn only(pod: &PodRef) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { uid: Some(pod.uid.clone()), resource_version: None })
 }

@@ -3,7 +3,6 @@
 //! Internal to Spotfall. Nothing here is a public interface, and any release may change it.
 
 mod client;
-mod objects;
-mod requirements;
+mod faults;
 
 pub use client::ApiServers;

@@ -1,18 +1,19 @@
-//! Kubernetes: kubelets, workload controllers, disruption budgets and a scheduler that spreads.
+//! Kubernetes: kubelets, workload controllers and disruption budgets.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::Value;
+use spotfall_core::announce::Announcement;
 use spotfall_core::kubernetes::{
-    ClusterView, Deletion, DisruptionBudget, Node, Owner, Placement, Pod, Requirement, Requirements, Resources, Taint,
+    ClusterView, Deletion, DisruptionBudget, Gang, Node, Owner, Pod, Requirement, Requirements, Resources, Taint,
 };
-use spotfall_core::names::ZONE_LABEL;
 use spotfall_core::time::{Timestamp, seconds};
 use spotfall_core::units::{InstanceId, count};
-use spotfall_engine::ports::{Deployment, Eviction};
+use spotfall_engine::ports::{DaemonSet, Deployment, Eviction};
 
 use crate::fleet::Instance;
+use crate::scheduler;
 
 const NAMESPACE: &str = "default";
 const WORKLOAD_LABEL: &str = "app";
@@ -30,8 +31,13 @@ pub struct Workload {
     pub do_not_disrupt: bool,
     /// Like a StatefulSet, it replaces a pod only once that has gone.
     pub one_at_a_time: bool,
-    /// A volume ties it to this zone, which the scheduler knows and the pod's spec does not show.
-    pub volume_zone: Option<String>,
+    /// The scheduler ties it to this zone, for a cause that the pod's spec does not show.
+    pub hidden_zone: Option<String>,
+    pub restartable: bool,
+    pub is_gang: bool,
+    pub is_ray_head: bool,
+    /// For a job: how long each pod must be Ready to finish, which takes one off `replicas`.
+    pub work: Option<Duration>,
 }
 
 impl Workload {
@@ -46,7 +52,11 @@ impl Workload {
             max_unavailable: None,
             do_not_disrupt: false,
             one_at_a_time: false,
-            volume_zone: None,
+            hidden_zone: None,
+            restartable: false,
+            is_gang: false,
+            is_ray_head: false,
+            work: None,
         }
     }
 }
@@ -60,6 +70,7 @@ pub struct PodLife {
     pub ready_at: Option<Timestamp>,
     pub stopped_at: Option<Timestamp>,
     pub evicted: bool,
+    pub finished: bool,
 }
 
 #[derive(Default)]
@@ -71,12 +82,17 @@ pub struct Cluster {
     pub daemon_sets: Vec<Requirements>,
     /// Other people's controllers.
     pub deployments: Vec<Deployment>,
-    /// What has been applied, by kind.
+    /// What has been applied, by kind and name.
     pub manifests: BTreeMap<String, Value>,
+    /// The DaemonSets among them, each with the number of slices that it offers a GPU as.
+    pub device_plugins: BTreeMap<String, (DaemonSet, u64)>,
+    pub events: Vec<(Timestamp, Announcement)>,
     /// A taint that a new node has until its boot is over.
     pub start_up_taint: Option<Taint>,
     /// No node that joins from now on shows its GPUs.
     pub drivers_broken: bool,
+    /// These never show their GPUs.
+    pub broken_instances: Vec<InstanceId>,
     /// CPU that every new node lacks, for a cause that Spotfall cannot see in advance.
     pub hidden_cpu_millis: u64,
     serial: u32,
@@ -85,17 +101,23 @@ pub struct Cluster {
 impl Cluster {
     pub fn advance(&mut self, now: Timestamp, instances: &[Instance]) {
         self.run_kubelets(now, instances);
+        self.finish_jobs(now);
         self.run_controllers(now);
-        self.schedule(now);
+        scheduler::schedule(self, now);
         for life in &mut self.pods {
             life.pod.ready = life.stopped_at.is_none() && life.ready_at.is_some_and(|time| time <= now);
+            if life.pod.ready && life.pod.start_up.is_none() {
+                life.pod.start_up = self.workloads.get(&life.workload).map(|workload| workload.start);
+            }
         }
     }
 
     pub fn next_change(&self, now: Timestamp) -> Option<Timestamp> {
         self.pods
             .iter()
-            .flat_map(|life| [life.ready_at, life.pod.deletion.map(|deletion| deletion.grace_ends_at)])
+            .flat_map(|life| {
+                [life.ready_at, self.finishes_at(life), life.pod.deletion.map(|deletion| deletion.grace_ends_at)]
+            })
             .flatten()
             .filter(|time| *time > now)
             .min()
@@ -137,6 +159,44 @@ impl Cluster {
         Eviction::Done
     }
 
+    pub fn delete(&mut self, uid: &str, now: Timestamp) {
+        for life in self.pods.iter_mut().filter(|life| life.pod.uid == uid) {
+            stop(life, life.pod.grace, now);
+        }
+    }
+
+    pub fn apply(&mut self, manifest: &Value) {
+        let key = key_of(manifest);
+        let daemon_set = serde_json::from_value(manifest.clone()).ok().and_then(spotfall_workloads::daemon_set);
+        let config = manifest["spec"]["template"]["metadata"]["annotations"]["spotfall/device-plugin-config"].as_str();
+        let config: Value = config.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+        let slices = config["sharing"]["timeSlicing"]["resources"][0]["replicas"].as_u64().unwrap_or(1);
+        self.device_plugins.extend(daemon_set.map(|daemon_set| (key.clone(), (daemon_set, slices))));
+        self.manifests.insert(key, manifest.clone());
+    }
+
+    pub fn remove(&mut self, manifest: &Value) {
+        self.manifests.remove(&key_of(manifest));
+        self.device_plugins.remove(&key_of(manifest));
+    }
+
+    fn finishes_at(&self, life: &PodLife) -> Option<Timestamp> {
+        Some(life.ready_at.filter(|_| life.stopped_at.is_none())? + self.workloads.get(&life.workload)?.work?)
+    }
+
+    fn finish_jobs(&mut self, now: Timestamp) {
+        for index in 0..self.pods.len() {
+            if self.finishes_at(&self.pods[index]).is_some_and(|time| time <= now) {
+                let life = &mut self.pods[index];
+                life.finished = true;
+                stop(life, Duration::ZERO, now);
+                self.workloads
+                    .entry(life.workload.clone())
+                    .and_modify(|job| job.replicas = job.replicas.saturating_sub(1));
+            }
+        }
+    }
+
     fn disruptions_allowed(&self, name: &str, workload: &Workload) -> Option<u32> {
         Some(workload.max_unavailable?.saturating_sub(workload.replicas.saturating_sub(self.ready_replicas(name))))
     }
@@ -157,8 +217,12 @@ impl Cluster {
                 ..Node::default()
             });
             let booted = instance.ready_at <= now;
-            if booted && !self.drivers_broken && self.manifests.contains_key("DaemonSet") {
-                node.allocatable.gpus = instance.allocatable.gpus;
+            let label = |key: &str| instance.labels.get(key).map(String::as_str);
+            let plugin = self.device_plugins.values().find(|(plugin, _)| plugin.requirements.unmet(label).is_none());
+            if let Some((_, slices)) =
+                plugin.filter(|_| booted && !self.drivers_broken && !self.broken_instances.contains(&instance.id))
+            {
+                node.allocatable.gpus = instance.allocatable.gpus * slices;
             }
             if node.labels != instance.labels {
                 node.labels.clone_from(&instance.labels);
@@ -203,45 +267,11 @@ impl Cluster {
             }
         }
     }
-
-    fn schedule(&mut self, now: Timestamp) {
-        if self.pods.iter().all(|life| life.instance.is_some()) {
-            return;
-        }
-        let mut free: BTreeMap<_, _> = self
-            .nodes
-            .iter()
-            .filter(|(_, node)| node.ready && !node.unschedulable)
-            .map(|(id, node)| (id, node.allocatable.clone()))
-            .collect();
-        for life in &self.pods {
-            if let Some(room) = life.instance.as_ref().and_then(|id| free.get_mut(id)) {
-                room.subtract(&life.pod.requirements.requests);
-            }
-        }
-        for life in self.pods.iter_mut().filter(|life| life.instance.is_none()) {
-            let Some(workload) = self.workloads.get(&life.workload) else { continue };
-            let requests = &workload.requirements.requests;
-            let fitting = free
-                .iter_mut()
-                .filter(|(id, room)| room.short_of(requests).is_none() && admits(&self.nodes[**id], workload));
-            match fitting.max_by_key(|(_, room)| room.cpu_millis) {
-                None => life.pod.placement = Placement::Unschedulable,
-                Some((&id, room)) => {
-                    room.subtract(requests);
-                    life.pod.placement = Placement::Bound(self.nodes[id].name.clone());
-                    life.instance = Some(id.clone());
-                    life.ready_at = Some(now + workload.start);
-                }
-            }
-        }
-    }
 }
 
-fn admits(node: &Node, workload: &Workload) -> bool {
-    workload.requirements.unmet(|key| node.labels.get(key).map(String::as_str)).is_none()
-        && workload.requirements.untolerated(&node.taints).is_none()
-        && workload.volume_zone.as_ref().is_none_or(|zone| node.labels.get(ZONE_LABEL) == Some(zone))
+pub(crate) fn key_of(manifest: &Value) -> String {
+    let [kind, name] = [&manifest["kind"], &manifest["metadata"]["name"]].map(|part| part.as_str().unwrap_or_default());
+    format!("{kind}/{name}")
 }
 
 fn stop(life: &mut PodLife, grace: Duration, now: Timestamp) {
@@ -264,9 +294,24 @@ fn new_pod(name: &str, workload: &Workload, serial: u32, now: Timestamp) -> PodL
         labels: [(WORKLOAD_LABEL.to_owned(), name.to_owned())].into(),
         owner: Owner::Controller(name.to_owned()),
         requirements: workload.requirements.clone(),
-        protected_by: workload.do_not_disrupt.then_some("karpenter.sh/do-not-disrupt"),
-        claims_volume: workload.volume_zone.is_some(),
+        protected_by: workload
+            .do_not_disrupt
+            .then_some("karpenter.sh/do-not-disrupt")
+            .or(workload.is_ray_head.then_some("its role as a Ray head")),
+        is_ray_head: workload.is_ray_head,
+        restartable: workload.restartable,
+        runs_to_completion: workload.work.is_some(),
+        gang: workload.is_gang.then(|| Gang { name: name.to_owned(), has_scheduler: false }),
+        grace: workload.stop,
         ..Pod::default()
     };
-    PodLife { pod, workload: name.to_owned(), instance: None, ready_at: None, stopped_at: None, evicted: false }
+    PodLife {
+        pod,
+        workload: name.to_owned(),
+        instance: None,
+        ready_at: None,
+        stopped_at: None,
+        evicted: false,
+        finished: false,
+    }
 }

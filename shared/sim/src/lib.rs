@@ -7,6 +7,7 @@ pub mod fleet;
 pub mod payloads;
 mod ports;
 pub mod record;
+mod scheduler;
 mod services;
 mod simulation;
 pub mod weather;

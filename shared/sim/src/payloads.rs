@@ -1,5 +1,6 @@
 //! Events as AWS words them, so that the handlers' own parsing is part of every run.
 
+use chrono::DateTime;
 use serde_json::{Value, json};
 use spotfall_core::time::Timestamp;
 
@@ -17,6 +18,18 @@ pub fn of_signal(signal: &Signal, time: Timestamp) -> Value {
             time,
             json!({ "instance-id": instance, "instance-action": "terminate" }),
         ),
+        Signal::AtRisk { instance } => {
+            on_the_bus("aws.ec2", "EC2 Instance Rebalance Recommendation", time, json!({ "instance-id": instance }))
+        }
+        Signal::Maintenance { instance, starts_at } => {
+            let detail = json!({
+                "service": "EC2",
+                "eventTypeCategory": "scheduledChange",
+                "startTime": DateTime::from_timestamp(starts_at.0, 0).map(|start| start.to_rfc2822().replace("+0000", "GMT")),
+                "affectedEntities": [{ "entityValue": instance }],
+            });
+            on_the_bus("aws.health", "AWS Health Event", time, detail)
+        }
         Signal::Ended { instance, .. } => on_the_bus(
             "aws.ec2",
             "EC2 Instance State-change Notification",

@@ -11,7 +11,7 @@ use spotfall_core::units::{CapacityType, GpuCount, count};
 
 use crate::START;
 use crate::cluster::{Cluster, PodLife};
-use crate::fleet::{Fleet, Instance};
+use crate::fleet::{Fleet, Group, Instance};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Moment {
@@ -59,13 +59,24 @@ pub struct Summary {
 /// GPUs by group, as the caps count them: the more of desired and running, with noticed instances left out.
 pub fn charged_gpus(fleet: &Fleet) -> BTreeMap<&str, GpuCount> {
     let mut charged = BTreeMap::new();
-    for (name, group) in &fleet.groups {
+    for group in fleet.groups.values() {
         let Some(owner) = group.node_group.tags.get(GROUP_TAG) else { continue };
-        let running =
-            count(fleet.running.iter().filter(|instance| instance.noticed_at.is_none() && instance.pool == *name));
-        *charged.entry(owner.as_str()).or_default() += group.instance_type.nvidia_gpus * running.max(group.desired);
+        *charged.entry(owner.as_str()).or_default() += group.instance_type.nvidia_gpus * charged_nodes(fleet, group);
     }
     charged
+}
+
+/// Dollars an hour, for the same nodes.
+pub fn charged_cost(fleet: &Fleet) -> f64 {
+    let ours = fleet.groups.values().filter(|group| group.node_group.tags.contains_key(GROUP_TAG));
+    let price = |group: &Group| fleet.price(&group.instance_type, group.node_group.capacity_type, &group.zone);
+    ours.map(|group| price(group) * f64::from(charged_nodes(fleet, group))).sum()
+}
+
+fn charged_nodes(fleet: &Fleet, group: &Group) -> u32 {
+    let running =
+        fleet.running.iter().filter(|instance| instance.noticed_at.is_none() && instance.pool == group.node_group.name);
+    count(running).max(group.desired)
 }
 
 /// GPUs that workloads ask for, and GPUs of Ready pods.
@@ -154,12 +165,13 @@ impl Record {
     }
 
     /// `gpu_hour_usd` prices the yardstick: the demanded GPU time, bought On-Demand with nothing wasted.
-    pub fn summary(&self, fleet: &Fleet, cluster: &Cluster, spot_price_ratio: f64, gpu_hour_usd: f64) -> Summary {
+    pub fn summary(&self, fleet: &Fleet, cluster: &Cluster, gpu_hour_usd: f64) -> Summary {
         let instances = gpu_instances(fleet);
-        let list_cost = |capacity_type| {
+        let cost = |capacity_type| {
             let of_one = |instance: &&Instance| {
                 let until = instance.ends.map_or(fleet.now, |(time, _)| time.min(fleet.now));
-                catalog::lookup(&instance.instance_type).map_or(0.0, |found| found.hourly_usd())
+                catalog::lookup(&instance.instance_type)
+                    .map_or(0.0, |found| fleet.price(found, capacity_type, &instance.zone))
                     * until.since(instance.launched_at).as_secs_f64()
                     / 3600.0
             };
@@ -169,8 +181,7 @@ impl Record {
                 .map(of_one)
                 .fold(0.0, |sum, cost| sum + cost)
         };
-        let (spot_cost_usd, on_demand_cost_usd) =
-            (list_cost(CapacityType::Spot) * spot_price_ratio, list_cost(CapacityType::OnDemand));
+        let (spot_cost_usd, on_demand_cost_usd) = (cost(CapacityType::Spot), cost(CapacityType::OnDemand));
         let demanded_gpu_hours = self.demanded_gpu_seconds as f64 / 3600.0;
         let all_on_demand_cost_usd = demanded_gpu_hours * gpu_hour_usd;
         let share = |part: u64, whole: u64| if whole == 0 { 1.0 } else { part as f64 / whole as f64 };

@@ -49,6 +49,7 @@ impl Simulation {
             settings: Settings {
                 provision_role: "provision".into(),
                 reconcile_role: "reconcile".into(),
+                pod_watch_role: "pod-watch".into(),
                 ..Settings::default()
             },
             random: fastrand::Rng::with_seed(seed),
@@ -165,11 +166,13 @@ impl Simulation {
                 Interruption { context, table: port, ec2: port, auto_scaling: port }.handle(payload).await.is_ok()
             }
             Function::PendingPods => PendingPods { context, specs: port }.handle(payload).await.is_ok(),
-            Function::Reconcile => Reconcile { context, table: port, auto_scaling: port, ec2: port, kubernetes: port }
-                .handle(payload)
-                .await
-                .batch_item_failures
-                .is_empty(),
+            Function::Reconcile => {
+                Reconcile { context, table: port, auto_scaling: port, ec2: port, alarms: port, kubernetes: port }
+                    .handle(payload)
+                    .await
+                    .batch_item_failures
+                    .is_empty()
+            }
             Function::Provision => {
                 let settings = &self.settings;
                 let provision = Provision {

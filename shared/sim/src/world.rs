@@ -8,6 +8,7 @@ use spotfall_core::action::PoolChange;
 use spotfall_core::spec::{self, Lifecycle, Spec};
 use spotfall_core::time::{Timestamp, seconds};
 use spotfall_core::units::GpuCount;
+use spotfall_engine::events::Wake;
 use spotfall_engine::handlers::SWEEP_PERIOD;
 use spotfall_engine::ports::{Key, Stack};
 use spotfall_engine::status::Status;
@@ -16,12 +17,17 @@ use spotfall_engine::{FaultKind, Outcome};
 
 use crate::cluster::Cluster;
 use crate::fleet::{Ending, Fleet, Signal};
-use crate::record::{Record, charged_gpus};
+use crate::record::{Record, charged_cost, charged_gpus};
 pub use crate::services::{Delivery, Function, StateTable};
 use crate::{START, payloads};
 
 /// How long the scheduler's metric takes to reach an alarm. It is not documented.
 const METRIC_LAG: Duration = seconds(90);
+/// Spotfall keeps each price to a millionth of a dollar.
+const ROUNDING_USD: f64 = 0.001;
+
+/// The pod watch function is not run. Its wake-up is modelled, as coming this long after a refusal.
+const WATCH_LAG: Duration = seconds(2);
 
 /// A call that a function is about to make.
 #[derive(Debug, Clone, Copy)]
@@ -51,6 +57,8 @@ pub struct World {
     pub specs: BTreeMap<String, Value>,
     pub state: StateTable,
     pub stacks: BTreeMap<String, Stack>,
+    /// Users' CloudWatch alarms, and whether each is firing.
+    pub alarms: BTreeMap<String, bool>,
     pub deliveries: Vec<Delivery>,
     pub dead_letters: Vec<Value>,
     pub record: Record,
@@ -65,6 +73,7 @@ pub struct World {
     limits: Option<Spec>,
     next_sweep: Timestamp,
     alarm_firing: bool,
+    watch_woke_at: Option<Timestamp>,
 }
 
 impl World {
@@ -75,6 +84,7 @@ impl World {
             specs: BTreeMap::new(),
             state: StateTable::default(),
             stacks: BTreeMap::new(),
+            alarms: BTreeMap::new(),
             deliveries: Vec::new(),
             dead_letters: Vec::new(),
             record: Record::default(),
@@ -86,6 +96,7 @@ impl World {
             // Off the minute, so that it does not happen to coincide with every step of a trace.
             next_sweep: START + SWEEP_PERIOD / 2,
             alarm_firing: false,
+            watch_woke_at: None,
         }
     }
 
@@ -142,6 +153,17 @@ impl World {
         if !std::mem::replace(&mut self.alarm_firing, pending) && pending {
             self.publish(Function::PendingPods, &payloads::alarm(&self.fleet.cluster_name, now), METRIC_LAG);
         }
+        let just_refused = self.cluster.pods.iter().any(|life| life.instance.is_none() && life.pod.created_at == now);
+        if just_refused
+            && self.limits.as_ref().is_some_and(|spec| spec.pod_watch)
+            && self.watch_woke_at.replace(now) != Some(now)
+        {
+            self.deliver(
+                Function::Reconcile,
+                payloads::queue_message(&Wake::of(&self.fleet.cluster_name).body()),
+                WATCH_LAG,
+            );
+        }
         self.record.note_peak(&self.fleet);
         self.record.narrate(&self.fleet, &self.cluster);
     }
@@ -151,10 +173,16 @@ impl World {
         let owned = |fleet: &Fleet| {
             charged_gpus(fleet).into_iter().map(|(group, gpus)| (group.to_owned(), gpus)).collect::<BTreeMap<_, _>>()
         };
-        let before = owned(&self.fleet);
+        let (before, cost_before) = (owned(&self.fleet), charged_cost(&self.fleet));
         self.fleet.change(scaling_group, change)?;
         let after = owned(&self.fleet);
         let Some(spec) = &self.limits else { return Ok(()) };
+        let cost = charged_cost(&self.fleet);
+        if cost > cost_before && spec.max_hourly_cost.is_some_and(|limit| cost > limit + ROUNDING_USD) {
+            self.record
+                .violations
+                .push(format!("at {} s, a request took the cost to ${cost:.2} an hour", self.elapsed()));
+        }
         let total: GpuCount = after.values().copied().sum();
         for (group, &gpus) in after.iter().filter(|(group, gpus)| before.get(*group) < Some(gpus)) {
             if gpus > spec.gpu_policy_max_per_group + spec.gpu_policy_surge

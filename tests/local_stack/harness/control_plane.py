@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import secrets
+import threading
 
 import requests
 from cryptography.hazmat.primitives import serialization
@@ -19,13 +20,16 @@ class Kubernetes:
 
     def __init__(self, url, certificates, token):
         self.url, self.certificates, self.token = url, certificates, token
+        self.sessions = threading.local()
 
     def request(self, method, path, body=None, missing_ok=False):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": kind}
         data = None if body is None else json.dumps(body)
-        reply = requests.request(
-            method, self.url + path, data=data, headers=headers, verify=self.certificates, timeout=20
+        reply = (
+            vars(self.sessions)
+            .setdefault("session", requests.Session())
+            .request(method, self.url + path, data=data, headers=headers, verify=self.certificates, timeout=20)
         )
         assert reply.ok or (missing_ok and reply.status_code == 404), f"{method} {path}: {reply.text}"
         return reply.json()
@@ -57,7 +61,8 @@ def write_kubeconfig(path, cluster, user):
 
 
 @contextlib.contextmanager
-def control_plane(folder, authenticator_url):
+def control_plane(folder, authenticator_url=None):
+    """With no authenticator it is for judging placements: there are no controllers, and a node is as it is given."""
     port, token = free_port(), secrets.token_hex()
     etcd, peer = (f"http://{LOOPBACK}:{free_port()}" for _ in range(2))
     key = folder / "service-accounts.key"
@@ -68,7 +73,15 @@ def control_plane(folder, authenticator_url):
     )
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
     client = Kubernetes(f"https://{LOOPBACK}:{port}", folder / "certificates/apiserver.crt", token)
-    webhook = write_kubeconfig(folder / "webhook.json", {"server": authenticator_url}, {})
+    if authenticator_url:
+        webhook = write_kubeconfig(folder / "webhook.json", {"server": authenticator_url}, {})
+        flags = [
+            f"--authentication-token-webhook-config-file={webhook}",
+            "--authentication-token-webhook-version=v1",
+            "--authentication-token-webhook-cache-ttl=1s",
+        ]
+    else:
+        flags = ["--disable-admission-plugins=ServiceAccount,TaintNodesByCondition"]
     server = {"server": client.url, "certificate-authority": str(client.certificates)}
     admin = write_kubeconfig(folder / "admin.json", server, {"token": token})
 
@@ -95,9 +108,7 @@ def control_plane(folder, authenticator_url):
             "--endpoint-reconciler-type=none",
             f"--cert-dir={client.certificates.parent}",
             f"--token-auth-file={folder / 'tokens.csv'}",
-            f"--authentication-token-webhook-config-file={webhook}",
-            "--authentication-token-webhook-version=v1",
-            "--authentication-token-webhook-cache-ttl=1s",
+            *flags,
             "--authorization-mode=RBAC",
             "--enable-admission-plugins=ExtendedResourceToleration",
             "--service-cluster-ip-range=10.96.0.0/24",
@@ -106,6 +117,8 @@ def control_plane(folder, authenticator_url):
             f"--service-account-signing-key-file={key}",
         )
         wait_for("API server", client.is_up, 120)
-        for name in ("kube-scheduler", "kube-controller-manager"):
-            start(name, f"--kubeconfig={admin}", "--leader-elect=false", "--secure-port=0")
+        common = f"--kubeconfig={admin}", "--leader-elect=false", "--secure-port=0"
+        start("kube-scheduler", *common, "--kube-api-qps=500")
+        if authenticator_url:
+            start("kube-controller-manager", *common)
         yield client

@@ -22,7 +22,7 @@ class Deployment:
         self.session = boto3.Session("test", "test", region_name=REGION)
         self.clients = {
             name: self.session.client(name, endpoint_url=url)
-            for name in ("cloudformation", "ec2", "events", "iam", "kms", "lambda", "logs", "sns", "sqs")
+            for name in ("cloudformation", "cloudwatch", "ec2", "events", "iam", "kms", "lambda", "logs", "sns", "sqs")
         }
         [stack] = self.clients["cloudformation"].describe_stacks(StackName=STACK)["Stacks"]
         self.outputs = {output["OutputKey"]: output["OutputValue"] for output in stack["Outputs"]}

@@ -80,6 +80,7 @@ class AutoScaling:
                 "CreatedTime": "2026-01-01T00:00:00Z",
                 "Instances": list(map(instance, found["instances"])),
                 "SuspendedProcesses": [{"ProcessName": "Launch"}] * found["launches_suspended"],
+                "CapacityRebalance": found["rebalances"],
                 "Tags": tag_list(found["tags"]),
             }
 
@@ -132,6 +133,10 @@ class AutoScaling:
                     {"AutoScalingGroupName": group["name"]}, "terminate", instance=instance, decrement=decrement
                 )
         raise Refused("Invalid", f"no group has {instance}")
+
+    def update_auto_scaling_group(self, request):
+        assert request.keys() == {"AutoScalingGroupName", "CapacityRebalance"}
+        self.fleet("set_rebalancing", group=request["AutoScalingGroupName"], on=request["CapacityRebalance"])
 
     def create_or_update_tags(self, request):
         self.fleet("retag", group=request["Tags"][0]["ResourceId"], add=tag_map(request["Tags"]), remove=[])

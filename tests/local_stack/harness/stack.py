@@ -45,6 +45,7 @@ class Stack:
         self.spotfall = running.enter_context(deployment(folder, running.enter_context(serve(self.face)), parameters))
         self.authenticator.sessions.update(map(session_of, self.spotfall.functions.values()))
         self.peak_gpus = 0
+        self.alarm_works = True
 
         self.stopping = threading.Event()
         clock = threading.Thread(target=self.keep_time, daemon=True)
@@ -103,7 +104,7 @@ class Stack:
                 kubelets.sync(instances, pods)
                 events = self.fleet("take_signals")
                 was_firing, alarm_firing = alarm_firing, any(map(is_unschedulable, pods))
-                for event in events + [alarm_event(self.name)] * (alarm_firing and not was_firing):
+                for event in events + [alarm_event(self.name)] * (alarm_firing and not was_firing and self.alarm_works):
                     self.spotfall.publish(event)
             except Exception:
                 self.face.faults.append(traceback.format_exc())

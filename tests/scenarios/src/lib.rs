@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use spotfall_core::kubernetes::Requirement;
-use spotfall_core::reason::{Decision, WaitReason};
+use spotfall_core::reason::{Blocker, Decision, WaitReason};
 use spotfall_core::time::{Timestamp, minutes};
 use spotfall_core::units::{CapacityType, InstanceId, count};
 use spotfall_sim::cluster::Workload;
@@ -44,6 +44,18 @@ pub fn main_group(changes: Value) -> Value {
 pub fn in_group(group: &str, replicas: u32) -> Workload {
     let mut workload = Workload::gpu(replicas);
     workload.requirements.selector = vec![Requirement::equals("gpu-group", group)];
+    workload
+}
+
+/// A single replica that has opted in to being moved.
+pub fn restartable() -> Workload {
+Workload { restartable: true, ..Workload::gpu(1) }
+}
+
+/// A StatefulSet's pod, with an EBS volume.
+pub fn with_a_volume_in(zone: &str) -> Workload {
+    let mut workload = Workload { one_at_a_time: true, ..Workload::gpu(1) };
+    workload.requirements.volumes = vec![vec![vec![Requirement::equals("topology.ebs.csi.aws.com/zone", zone)]]];
     workload
 }
 
@@ -197,7 +209,27 @@ impl Story {
             .collect()
     }
 
-    pub fn timeline(&self) -> String {
+    pub fn blockers(&self) -> Vec<Blocker> {
+let blocker = |wait| if let WaitReason::CannotMove { blocker, .. } = wait { Some(blocker) } else { None };
+self.waits().into_iter().filter_map(blocker).collect()
+}
+
+pub fn ready_of(&self, workload: &str) -> u32 {
+self.world().cluster.ready_replicas(workload)
+}
+
+/// The running instances' zones, in order.
+pub fn zones(&self) -> Vec<String> {
+let mut zones: Vec<_> = self.instances().into_iter().map(|instance| instance.zone).collect();
+zones.sort();
+zones
+}
+
+pub fn launches(&self) -> Vec<Timestamp> {
+self.times_of(|decision| matches!(decision, Decision::Launch { .. }))
+}
+
+pub fn timeline(&self) -> String {
         let line = |(time, moment): &(Timestamp, Moment)| match moment {
             Moment::World(what) => format!("{:5} s  ({what})\n", time.0 - START.0),
             Moment::Spotfall(decision) => format!("{:5} s  {decision}\n", time.0 - START.0),

@@ -1,12 +1,15 @@
 //! The parts of a Kubernetes cluster that decisions depend on.
 
+mod neighbours;
 mod resources;
 mod scheduling;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+pub use neighbours::{NeighbourRules, PodTerm, Spread};
 pub use resources::{Resources, parse_quantity_millis};
-pub use scheduling::{Operator, Requirement, Requirements, Taint, TaintEffect, Toleration};
+pub use scheduling::{NodeTerms, Operator, Requirement, Requirements, Taint, TaintEffect, Toleration};
 
 use crate::time::Timestamp;
 use crate::units::InstanceId;
@@ -39,9 +42,13 @@ pub struct Node {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Placement {
-    /// Not yet tried by the scheduler, gated, or about to preempt another pod. None of these is demand.
+    /// Not yet tried by the scheduler.
     #[default]
     Undecided,
+    /// It waits for something that no node would bring, such as a scheduling gate.
+    Withheld(&'static str),
+    /// The scheduler is preempting pods on this node to make room for it.
+    Nominated(String),
     Unschedulable,
     Bound(String),
 }
@@ -63,6 +70,15 @@ pub struct Deletion {
     pub grace_ends_at: Timestamp,
 }
 
+/// A multi-node job, whose pods are of no use without each other.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Gang {
+    /// With its namespace.
+    pub name: String,
+    /// A gang scheduler binds it, so members that are bound are enough to work with.
+    pub has_scheduler: bool,
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct Pod {
     pub namespace: String,
@@ -78,15 +94,35 @@ pub struct Pod {
     pub deletion: Option<Deletion>,
     /// The annotation or label that asks for this pod never to be moved by choice.
     pub protected_by: Option<&'static str>,
-    /// It claims a volume, which may tie it to its zone.
-    pub claims_volume: bool,
-    /// It has pod affinity, a hard spread constraint or a host port, none of which the planner models.
-    pub depends_on_neighbours: bool,
+    /// It has opted in to restarts that save money, whatever else would spare it.
+    pub restartable: bool,
+    /// It belongs to a job, so a restart loses what it has done.
+    pub runs_to_completion: bool,
+    pub is_ray_head: bool,
+    pub gang: Option<Gang>,
+    /// How long it took from being bound until Ready.
+    pub start_up: Option<Duration>,
+    /// From SIGTERM until it is killed.
+    pub grace: Duration,
+    /// It has resource claims, so the planner cannot tell where else it would run.
+    pub claims_devices: bool,
 }
 
 impl Pod {
     pub fn full_name(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
+    }
+
+    pub fn matches(&self, selector: &[Requirement]) -> bool {
+        selector.iter().all(|requirement| requirement.accepts(self.labels.get(&requirement.key).map(String::as_str)))
+    }
+
+    pub fn gang_name(&self) -> Option<&str> {
+        self.gang.as_ref().map(|gang| gang.name.as_str())
+    }
+
+    pub fn uses_gpus(&self) -> bool {
+        self.requirements.requests.gpus > 0
     }
 
     pub fn controller(&self) -> Option<&str> {
@@ -114,10 +150,6 @@ pub struct DisruptionBudget {
 
 impl DisruptionBudget {
     pub fn covers(&self, pod: &Pod) -> bool {
-        self.namespace == pod.namespace
-            && self
-                .selector
-                .iter()
-                .all(|requirement| requirement.accepts(pod.labels.get(&requirement.key).map(String::as_str)))
+        self.namespace == pod.namespace && pod.matches(&self.selector)
     }
 }

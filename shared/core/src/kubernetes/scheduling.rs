@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Resources;
+use super::{NeighbourRules, Resources};
 use crate::names::GPU_RESOURCE;
 
 /// Everything about a pod that says where it can run. Pods with equal requirements are planned together.
@@ -13,20 +13,35 @@ pub struct Requirements {
     pub requests: Resources,
     /// From `nodeSelector`: all must hold.
     pub selector: Vec<Requirement>,
-    /// From required node affinity: one term must hold whole, if there are any.
-    pub affinity: Vec<Vec<Requirement>>,
+    /// From required node affinity.
+    pub affinity: NodeTerms,
     pub tolerations: Vec<Toleration>,
+    /// Where each of its bound volumes can be attached.
+    pub volumes: Vec<NodeTerms>,
+    pub neighbours: NeighbourRules,
+}
+
+/// One term must hold whole, if there are any.
+pub type NodeTerms = Vec<Vec<Requirement>>;
+
+fn first_unmet<'r, 'l>(terms: &'r NodeTerms, label: &impl Fn(&str) -> Option<&'l str>) -> Option<&'r Requirement> {
+    let mut failures = terms.iter().map(|term| term.iter().find(|rule| !rule.accepts(label(&rule.key))));
+    let first = failures.next()??;
+    failures.all(|failure| failure.is_some()).then_some(first)
 }
 
 impl Requirements {
     /// A requirement that a node with these labels fails.
     pub fn unmet<'l>(&self, label: impl Fn(&str) -> Option<&'l str>) -> Option<&Requirement> {
-        let fails = |requirement: &&Requirement| !requirement.accepts(label(&requirement.key));
-        self.selector.iter().find(fails).or_else(|| {
-            let mut failures = self.affinity.iter().map(|term| term.iter().find(fails));
-            let first = failures.next()??;
-            failures.all(|failure| failure.is_some()).then_some(first)
-        })
+        self.selector
+            .iter()
+            .find(|rule| !rule.accepts(label(&rule.key)))
+            .or_else(|| first_unmet(&self.affinity, &label))
+    }
+
+    /// A volume's requirement that a node with these labels fails.
+    pub fn unreachable_volume<'l>(&self, label: impl Fn(&str) -> Option<&'l str>) -> Option<&Requirement> {
+        self.volumes.iter().find_map(|terms| first_unmet(terms, &label))
     }
 
     pub fn untolerated<'t>(&self, taints: &'t [Taint]) -> Option<&'t Taint> {

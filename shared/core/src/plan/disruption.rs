@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::draft::Draft;
 use super::survey::{BOOT_TIMEOUT, Machine, Survey};
-use crate::kubernetes::{ClusterView, DisruptionBudget, Owner, Placement};
+use crate::kubernetes::{ClusterView, DisruptionBudget, Owner, Placement, Pod};
 use crate::reason::Blocker;
 
 /// At most one in this many of a workload's pods is moved at a time, whatever its budget allows.
@@ -58,7 +58,24 @@ impl<'a> Disruptions<'a> {
                 .find(|(budget, left)| *left == 0 && machine.evictable().any(|pod| budget.covers(pod)))?;
             Some(Blocker::Budget { budget: format!("{}/{}", budget.namespace, budget.name) })
         };
-        pod_that_must_stay(machine).or_else(spent_budget).or_else(resting)
+        let updating = machine.pool.updating.then_some(Blocker::PoolUpdating);
+        pod_that_must_stay(machine).or(updating).or_else(spent_budget).or_else(resting)
+    }
+
+    /// A pod for which a restart means an outage or lost work, and that has not opted in.
+    pub fn not_worth_a_restart(&self, machine: &Machine) -> Option<Blocker> {
+        let is_alone = |pod: &Pod| {
+            pod.controller()
+                .and_then(|controller| self.workloads.get(controller))
+                .is_none_or(|replicas| replicas.total < 2)
+        };
+        machine.work().filter(|pod| pod.deletion.is_none() && !pod.restartable).find_map(|pod| {
+            if pod.runs_to_completion || pod.gang.is_some() {
+                Some(Blocker::WouldLoseWork { pod: pod.full_name() })
+            } else {
+                is_alone(pod).then(|| Blocker::OnlyReplica { pod: pod.full_name() })
+            }
+        })
     }
 
     /// Moving a Ready pod while its siblings are starting could take the whole service down.

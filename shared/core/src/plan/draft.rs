@@ -3,18 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::Plan;
 use super::ledger::{Ledger, Stretch};
 use super::survey::{Machine, PoolView, Stage, Survey};
-use crate::action::{Action, PoolChange};
-use crate::memory::{Drain, GroupMemory, Memory, PoolMemory, Setback};
-use crate::reason::{CallOff, Decision, DrainCause, LaunchCause, Subject, Trouble, Wait, WaitReason};
+use super::{Plan, PodWait};
+use crate::action::{Action, PodRef, PoolChange};
+use crate::kubernetes::{Placement, Pod};
+use crate::memory::{Drain, GroupMemory, Memory, Move, PoolMemory, Setback};
+use crate::reason::{CallOff, Decision, DrainCause, LaunchCause, Limit, Purpose, Subject, Trouble, Wait, WaitReason};
 use crate::time::{Timestamp, minutes, seconds};
-use crate::units::InstanceId;
+use crate::units::{GpuCount, InstanceId, Rate, count};
 
 /// How long a pool is passed over after a setback.
 const COOLDOWN: Duration = minutes(3);
 const MAX_DOUBLINGS: u32 = 4;
+const NAMES_SHOWN: usize = 3;
 const STALE_READS: Duration = seconds(15);
 
 pub(super) struct Draft {
@@ -32,9 +34,14 @@ pub(super) struct Draft {
     pub resized: BTreeSet<usize>,
     /// Groups for which this plan found Spot out.
     pub spot_out: BTreeSet<String>,
+    /// By pool index: what losses are expected to add to a node's price.
+    pub premiums: Vec<u64>,
+    /// The cluster's limit, if what is free under it is kept for nodes that others are making way for.
+    spoken_for: Option<Limit>,
     /// By pool index: members that are not being drained, and how many of those are Ready or being replaced.
     kept: Vec<Kept>,
     waits: Vec<Wait>,
+    pod_waits: Vec<PodWait>,
     wake_at: Option<Timestamp>,
 }
 
@@ -43,6 +50,9 @@ struct Kept {
     members: u32,
     ready: u32,
     moving: u32,
+    yielding: u32,
+    /// Nodes that will be launched once others have made way.
+    promised: u32,
     /// A member was terminated a moment ago and is still listed, so the desired size may be stale too.
     stale: bool,
 }
@@ -63,6 +73,9 @@ impl Draft {
             spot_out: BTreeSet::new(),
             kept: vec![Kept::default(); survey.pools.len()],
             waits: Vec::new(),
+            pod_waits: Vec::new(),
+            premiums: vec![0; survey.pools.len()],
+            spoken_for: None,
             wake_at: None,
         };
         for machine in survey.members() {
@@ -83,6 +96,7 @@ impl Draft {
             memory: self.memory,
             decisions: self.decisions,
             waits: self.waits,
+            pod_waits: self.pod_waits,
             usage: self.ledger.groups,
             again: self.again,
             wake_at: self.wake_at,
@@ -91,6 +105,13 @@ impl Draft {
 
     pub fn wait(&mut self, subject: Subject, reason: WaitReason) {
         self.waits.push(Wait { subject, reason });
+    }
+
+    pub fn pods_wait(&mut self, pods: &[&Pod], reason: WaitReason) {
+        let names = pods.iter().take(NAMES_SHOWN).map(|pod| pod.full_name()).collect();
+        self.wait(Subject::Pods { count: count(pods), names }, reason.clone());
+        let unbound = pods.iter().filter(|pod| !matches!(pod.placement, Placement::Bound(_)));
+        self.pod_waits.push(PodWait { pods: unbound.map(|pod| PodRef::from(*pod)).collect(), reason });
     }
 
     pub fn wake_at(&mut self, time: Timestamp) {
@@ -141,11 +162,23 @@ impl Draft {
     pub fn cooling(&self, view: &PoolView) -> Option<(&Trouble, Timestamp)> {
         let memory = self.memory.pools.get(&view.pool.name)?;
         let setback = memory.setback.as_ref()?;
-        let base = view.group.map_or(COOLDOWN, |group| group.return_after.min(COOLDOWN));
-        let doublings =
-            if setback.trouble.is_lasting() { memory.strikes.saturating_sub(1).min(MAX_DOUBLINGS) } else { 0 };
-        let until = setback.at + base * (1 << doublings);
+        let base = view.group.and_then(|group| group.return_after).map_or(COOLDOWN, |wait| wait.min(COOLDOWN));
+        let doublings = match &setback.trouble {
+            Trouble::Reclaimed => memory.short_lives,
+            trouble if trouble.is_lasting() => memory.strikes.saturating_sub(1),
+            _ => 0,
+        };
+        let until = setback.at + base * (1 << doublings.min(MAX_DOUBLINGS));
         (self.now < until).then_some((&setback.trouble, until))
+    }
+
+    pub fn last_setback(&self, view: &PoolView) -> Option<Timestamp> {
+        Some(self.memory.pools.get(&view.pool.name)?.setback.as_ref()?.at)
+    }
+
+    /// Lost work included.
+    pub fn expected_price(&self, view: &PoolView) -> Rate {
+        Rate(view.pool.price().0.saturating_add(self.premiums[view.index]))
     }
 
     /// Its desired size is on the way down. A raise computed from it now would come out too high.
@@ -156,6 +189,30 @@ impl Draft {
     pub fn launch(&mut self, view: &PoolView, cause: LaunchCause) {
         *self.launches[view.index].entry(cause).or_default() += 1;
         self.ledger.add(view, 1);
+    }
+
+    pub fn take_back_launch(&mut self, view: &PoolView, cause: LaunchCause) {
+        let launches = &mut self.launches[view.index];
+        launches.entry(cause).and_modify(|nodes| *nodes -= 1);
+        launches.retain(|_, nodes| *nodes > 0);
+        self.ledger.remove(view, 1);
+    }
+
+    pub fn promise(&mut self, view: &PoolView, limit: &Limit) {
+        self.kept[view.index].promised += 1;
+        if matches!(limit, Limit::TotalCap { .. } | Limit::HourlyCost { .. }) {
+            self.spoken_for.get_or_insert(limit.clone());
+        }
+    }
+
+    pub fn promised(&self, view: &PoolView) -> u32 {
+        self.kept[view.index].promised
+    }
+
+    pub fn is_spoken_for(&self, view: &PoolView) -> bool {
+        self.spoken_for
+            .as_ref()
+            .is_some_and(|limit| view.pool.shape.has_gpus() || matches!(limit, Limit::HourlyCost { .. }))
     }
 
     pub fn launched(&self, view: &PoolView) -> u32 {
@@ -172,9 +229,32 @@ impl Draft {
         self.kept[view.index].members + self.awaited(view) + self.launched(view)
     }
 
+    /// Those of `staying` that are not being replaced.
+    pub fn lasting(&self, view: &PoolView) -> u32 {
+        self.staying(view) - self.kept[view.index].moving
+    }
+
+    /// Its share once the GPUs that are changing hands have done so.
+    pub fn due(&self, view: &PoolView) -> u32 {
+        (self.lasting(view) + self.promised(view)).saturating_sub(self.kept[view.index].yielding)
+    }
+
+    pub fn gpus_due(&self, survey: &Survey, group: &str) -> GpuCount {
+        survey.pools_of(group).map(|view| view.pool.shape.gpus * self.due(view)).sum()
+    }
+
+    /// Some node of the pool is being replaced.
+    pub fn is_leaving(&self, view: &PoolView) -> bool {
+        self.kept[view.index].moving > 0
+    }
+
     /// The group's size once everything under way is done, moves included.
     pub fn size(&self, survey: &Survey, group: &str) -> u32 {
-        survey.pools_of(group).map(|view| self.staying(view) - self.kept[view.index].moving).sum()
+        survey.pools_of(group).map(|view| self.lasting(view)).sum()
+    }
+
+    pub fn on_demand_size(&self, survey: &Survey, group: &str) -> u32 {
+        survey.pools_of(group).filter(|view| !view.pool.is_spot()).map(|view| self.lasting(view)).sum()
     }
 
     pub fn ready(&self, survey: &Survey, group: &str) -> u32 {
@@ -198,9 +278,23 @@ impl Draft {
         self.memory.moves.contains_key(machine.id)
     }
 
-    pub fn start_move(&mut self, machine: &Machine) {
-        self.memory.moves.insert(machine.id.clone(), self.now);
+    pub fn is_yielding(&self, machine: &Machine) -> bool {
+        self.memory.yielding_since.contains_key(machine.id)
+    }
+
+    pub fn start_yielding(&mut self, machine: &Machine, since: Timestamp) {
+        self.memory.yielding_since.insert(machine.id.clone(), since);
+        self.kept[machine.pool.index].yielding += 1;
+    }
+
+    pub fn start_move(&mut self, machine: &Machine, purpose: Purpose) {
+        self.memory.moves.insert(machine.id.clone(), Move { purpose, since: self.now });
         self.kept[machine.pool.index].moving += 1;
+    }
+
+    /// Starts the move's clock only at `time`.
+    pub fn hold_move(&mut self, machine: &Machine, time: Timestamp) {
+        self.memory.moves.entry(machine.id.clone()).and_modify(|under_way| under_way.since = time);
     }
 
     pub fn end_move(&mut self, machine: &Machine) {
@@ -247,7 +341,9 @@ fn forget_what_is_gone(survey: &Survey, memory: &mut Memory) {
     memory.drains.retain(|id, _| listed.contains(id));
     memory.noticed.retain(|id, _| survey.snapshot.notices.contains_key(id));
     memory.spared_until.retain(|_, until| survey.now < *until);
-    for timers in [&mut memory.unready_since, &mut memory.idle_since, &mut memory.moves, &mut memory.spared_until] {
+    memory.moves.retain(|id, _| members.contains(id));
+    let Memory { unready_since, idle_since, underused_since, yielding_since, spared_until, .. } = memory;
+    for timers in [unready_since, idle_since, underused_since, yielding_since, spared_until] {
         timers.retain(|id, _| members.contains(id));
     }
     memory.pools.retain(|name, _| survey.pools.iter().any(|view| view.pool.name == *name));

@@ -20,10 +20,10 @@ pub(super) const REST_AFTER_TIMEOUT: Duration = minutes(30);
 /// Terminating has no idempotency token, and a second call could decrement twice.
 pub(super) const TERMINATE_RETRY: Duration = seconds(30);
 
-/// The cordon and evictions that `machine` still needs. Unless `at_once`, evictions wait until the cordon shows.
-pub(super) fn drain_action(machine: &Machine, node: &Node, at_once: bool) -> Option<Action> {
+/// The cordon that `machine` still needs, and its evictions if `evicting`.
+pub(super) fn drain_action(machine: &Machine, node: &Node, evicting: bool) -> Option<Action> {
     let cordon = !node.unschedulable;
-    let evict: Vec<_> = machine.evictable().filter(|_| at_once || !cordon).map(PodRef::from).collect();
+    let evict: Vec<_> = machine.evictable().filter(|_| evicting).map(PodRef::from).collect();
     (cordon || !evict.is_empty()).then(|| Action::Drain { node: node.name.clone(), cordon, evict })
 }
 
@@ -42,8 +42,10 @@ pub(super) fn review(survey: &Survey, draft: &mut Draft) {
 fn reason_to_stop(machine: &Machine, drain: &Drain, survey: &Survey) -> Option<CallOff> {
     let stuck = survey.now.since(drain.since) >= DRAIN_TIMEOUT && machine.evictable().next().is_some();
     match drain.cause {
+        _ if machine.pool.updating && drain.terminated_at.is_none() => Some(CallOff::PoolUpdating),
         DrainCause::Unusable => (machine.stage == Stage::Ready).then_some(CallOff::NoLongerNeeded),
         DrainCause::Idle if !machine.is_idle() => Some(CallOff::PodArrived),
+        DrainCause::Maintenance => stuck.then_some(CallOff::OutOfTime),
         _ if pod_that_must_stay(machine).is_some() => Some(CallOff::PodArrived),
         _ => stuck.then_some(CallOff::OutOfTime),
     }
@@ -73,9 +75,12 @@ pub(super) fn stand_down(survey: &Survey, draft: &mut Draft) {
         if let Some(node) = cordoned.filter(|_| !terminated) {
             draft.actions.push(Action::Uncordon { node: node.name.clone() });
             draft.wake_in(EVICTION_RETRY);
-        } else if survey.kubernetes.is_some() && draft.is_draining(machine) {
+        } else if survey.kubernetes.is_some() {
             // The record goes last, as it is what brings a pass back to try again.
-            draft.call_off(machine, CallOff::Paused);
+            draft.memory.yielding_since.remove(machine.id);
+            if draft.is_draining(machine) {
+                draft.call_off(machine, CallOff::Paused);
+            }
         }
     }
 }
@@ -91,6 +96,9 @@ pub(super) fn advance(survey: &Survey, draft: &mut Draft) {
                 step(machine, &mut drain, draft, &mut surplus[machine.pool.index]);
                 draft.memory.drains.insert(machine.id.clone(), drain);
             }
+            None if draft.is_yielding(machine) => {
+                draft.actions.extend(machine.node.and_then(|node| drain_action(machine, node, false)));
+            }
             // Whatever became of the drain, our cordon must not outlive it.
             None => draft.actions.extend(
                 machine
@@ -105,7 +113,8 @@ pub(super) fn advance(survey: &Survey, draft: &mut Draft) {
 fn step(machine: &Machine, drain: &mut Drain, draft: &mut Draft, surplus: &mut u32) {
     let now = draft.now;
     if let Some(node) = machine.node {
-        draft.actions.extend(drain_action(machine, node, false));
+        // Evictions wait until the cordon shows, and the pods have been read again.
+        draft.actions.extend(drain_action(machine, node, node.unschedulable));
         if !node.unschedulable {
             // Only the first try hurries: a cordon that keeps failing must not spin the pass.
             draft.again |= drain.cordoned_node.replace(node.name.clone()).is_none();

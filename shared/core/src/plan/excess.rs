@@ -1,5 +1,6 @@
 //! Brings a group or the cluster back under its limits, after a limit was lowered or someone else added nodes.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -47,18 +48,7 @@ pub(super) fn shed(survey: &Survey, draft: &mut Draft, disruptions: &mut Disrupt
         return;
     };
     draft.wait(Subject::Cluster, WaitReason::OverLimit { limit });
-    let mut candidates: Vec<_> = survey.members().collect();
-    candidates.sort_by_key(|machine| {
-        let priority = machine.pool.group.map_or(i32::MIN, |group| group.priority);
-        (
-            !machine.is_idle(),
-            machine.stage == Stage::Ready,
-            priority,
-            !machine.pool.is_retired(),
-            !machine.pool.is_fallback(),
-            count(machine.work()),
-        )
-    });
+    let candidates = in_order_of_removal(survey, &ledger);
     let mut blocked = BTreeMap::new();
     for scope in [Scope::Group, Scope::ClusterSpare, Scope::Cluster] {
         for view in &survey.pools {
@@ -85,6 +75,24 @@ pub(super) fn shed(survey: &Survey, draft: &mut Draft, disruptions: &mut Disrupt
             draft.wait(machine.subject(), WaitReason::CannotMove { wanted: DrainCause::OverLimit, blocker });
         }
     }
+}
+
+/// Empty nodes first. Then the lowest priority, and among equals from whichever group holds the most at that point.
+fn in_order_of_removal<'s, 'a>(survey: &'s Survey<'a>, ledger: &Ledger) -> Vec<&'s Machine<'a>> {
+    let harm = |machine: &Machine| (!machine.is_idle(), machine.stage == Stage::Ready);
+    let mut machines: Vec<_> = survey.members().collect();
+    machines.sort_by_key(|machine| {
+        (harm(machine), !machine.pool.is_retired(), !machine.pool.is_fallback(), count(machine.work()))
+    });
+    let mut left = ledger.clone();
+    let mut ranked = Vec::new();
+    for machine in machines {
+        let priority = machine.pool.group.map_or(i32::MIN, |group| group.priority);
+        ranked.push(((harm(machine), priority, Reverse(left.usage(machine.group_name()).gpus)), machine));
+        left.remove(&machine.pool, 1);
+    }
+    ranked.sort_by_key(|(rank, _)| *rank);
+    ranked.into_iter().map(|(_, machine)| machine).collect()
 }
 
 /// What will be left once the drains under way, and AWS's own, are done.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::choice::choose;
+use super::choice::{Budget, Merit, choose};
 use super::draft::Draft;
 use super::survey::{PoolView, Survey};
 use crate::pool::Shape;
@@ -16,29 +16,35 @@ const STARTING_PERIOD: Duration = minutes(10);
 pub(super) fn floor(survey: &Survey, draft: &Draft, name: &str) -> u32 {
     let Some(group) = survey.groups.get(name) else { return 0 };
     let started_at = draft.memory.groups.get(name).and_then(|memory| memory.started_at);
-    if started_at.is_some_and(|at| survey.now.since(at) >= STARTING_PERIOD) {
-        group.min_size
-    } else {
-        group.desired_size
+    let has_started = started_at.is_some_and(|at| survey.now.since(at) >= STARTING_PERIOD);
+    let kept_warm = survey.firing().filter_map(|(_, effect)| effect.keep_warm.get(name).copied());
+    kept_warm.fold(if has_started { group.min_size } else { group.desired_size }, u32::max)
+}
+
+/// A node that is being replaced still counts here. Finding its replacement is up to `moves`.
+pub(super) fn shortfall(survey: &Survey, draft: &Draft, name: &str) -> u32 {
+    let nodes = survey.pools_of(name).map(|view| draft.staying(view) + draft.promised(view)).sum();
+    floor(survey, draft, name).saturating_sub(nodes)
+}
+
+pub(super) fn note_starts(survey: &Survey, draft: &mut Draft) {
+    for view in survey.pools.iter().filter(|view| view.is_usable()) {
+        draft.group_memory(&view.pool.group).started_at.get_or_insert(survey.now);
     }
 }
 
+/// For when Kubernetes does not answer. Otherwise floors take their turn in `growth`.
 pub(super) fn keep_minimum(survey: &Survey, draft: &mut Draft) {
     for name in survey.groups.keys() {
-        let pools = current_pools(survey, name, |_| true);
-        if pools.iter().any(PoolView::is_usable) {
-            draft.group_memory(name).started_at.get_or_insert(survey.now);
-        }
-        // A node that is being replaced still counts here. Finding its replacement is up to `moves`.
-        let missing = floor(survey, draft, name).saturating_sub(draft.size(survey, name) + draft.moving(survey, name));
-        launch(survey, draft, name, &pools, missing, LaunchCause::MinimumSize);
+        let missing = shortfall(survey, draft, name);
+        launch(survey, draft, name, &current_pools(survey, name, |_| true), missing, LaunchCause::MinimumSize);
     }
 }
 
 pub(super) fn remember_sizes(survey: &Survey, draft: &mut Draft) {
     for name in survey.groups.keys() {
         draft.group_memory(name).last_known =
-            Some(by_shape(survey, name, |view| draft.staying(view)).into_iter().collect());
+            Some(by_shape(survey, name, |view| draft.lasting(view)).into_iter().collect());
     }
 }
 
@@ -87,7 +93,7 @@ fn launch<'a>(
     cause: LaunchCause,
 ) {
     for _ in 0..nodes {
-        match choose(survey, draft, pools, None, |_, _| 1) {
+        match choose(survey, draft, pools, Budget::Now, |_, _| Merit::ANY) {
             Ok(pool) => draft.launch(&pool, cause),
             Err(reason) => return draft.wait(Subject::Group { name: group.to_owned() }, reason),
         }

@@ -1,47 +1,56 @@
 //! Gives back what nothing needs: requests first, then nodes.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
 
-use super::disruption::Disruptions;
+use super::board::Board;
 use super::draft::Draft;
 use super::floors::floor;
 use super::requests::POLL;
-use super::supply::{Ask, Bin, Supply};
+use super::supply::Supply;
 use super::survey::{Machine, Survey};
-use crate::reason::{Blocker, CallOff, DrainCause, WaitReason};
-use crate::units::InstanceId;
+use crate::reason::{CallOff, DrainCause, WaitReason};
 
-pub(super) fn shrink<'a>(
-    survey: &Survey<'a>,
-    draft: &mut Draft,
-    supply: &mut Supply<'a>,
-    disruptions: &mut Disruptions,
-) {
-    withdraw_unclaimed(survey, draft, supply);
+pub(super) fn shrink(board: &mut Board) {
+    let survey = board.survey;
+    withdraw_unclaimed(survey, board.draft, &board.supply);
 
-    let mut due: Vec<_> = survey.members().filter(|machine| is_due(machine, draft)).collect();
-    due.sort_by_key(|machine| (!machine.pool.is_retired(), std::cmp::Reverse(machine.pool.pool.relative_price())));
-    let mut claimed = claimed_instances(&supply.bins);
+    let mut due: Vec<_> = survey.members().filter(|machine| is_due(machine, board.draft)).collect();
+    due.sort_by_key(|machine| (!machine.pool.is_retired(), Reverse(machine.pool.pool.price())));
     for machine in survey.members() {
         // The room that an earlier round found for its pods must not be given up in this one.
-        let idle_drain = draft.memory.drains.get(machine.id).is_some_and(|drain| drain.cause == DrainCause::Idle);
-        if idle_drain && rehouse(machine, supply, &mut claimed).is_some() {
-            draft.call_off(machine, CallOff::NoLongerNeeded);
+        let drain = board.draft.memory.drains.get(machine.id);
+        let is_earlier =
+            drain.is_some_and(|drain| drain.cause == DrainCause::Idle) && board.supply.bin_of(machine).is_none();
+        if is_earlier && board.supply.vacate_onto_ready_nodes(machine).is_err() {
+            board.draft.call_off(machine, CallOff::NoLongerNeeded);
         }
     }
-    for machine in due {
-        let group = machine.group_name();
-        let floor = floor(survey, draft, group);
-        if claimed.contains(machine.id) || draft.size(survey, group) <= floor || draft.ready(survey, group) <= floor {
-            continue;
+    // Spot goes first where On-Demand is down to its floor.
+    for may_take_anchors in [false, true] {
+        due.retain(|machine| {
+            let anchors = machine.pool.group.filter(|_| machine.pool.is_fallback()).map(|group| group.on_demand_floor);
+            let is_anchor =
+                anchors.is_some_and(|floor| board.draft.on_demand_size(survey, machine.group_name()) <= floor);
+            if may_take_anchors || !is_anchor {
+                remove(board, machine);
+            }
+            is_anchor
+        });
+    }
+}
+
+/// An idle GPU node may still run pods that use no GPU. It goes only if they fit on other Ready nodes.
+fn remove<'a>(board: &mut Board<'_, 'a>, machine: &Machine<'a>) {
+    let (survey, draft, group) = (board.survey, &*board.draft, machine.group_name());
+    let floor = floor(survey, draft, group);
+    if board.supply.is_claimed(machine) || draft.size(survey, group) <= floor || draft.ready(survey, group) <= floor {
+        return;
+    }
+    match board.disruptions.blocker(machine, draft).or_else(|| board.supply.vacate_onto_ready_nodes(machine).err()) {
+        Some(blocker) => {
+            board.draft.wait(machine.subject(), WaitReason::CannotMove { wanted: DrainCause::Idle, blocker })
         }
-        if let Some(blocker) = disruptions.blocker(machine, draft).or_else(|| rehouse(machine, supply, &mut claimed)) {
-            draft.wait(machine.subject(), WaitReason::CannotMove { wanted: DrainCause::Idle, blocker });
-            continue;
-        }
-        supply.bins.retain(|bin| bin.instance != Some(machine.id));
-        disruptions.reserve(machine);
-        draft.start_drain(machine, DrainCause::Idle);
+        None => board.drain(machine, DrainCause::Idle),
     }
 }
 
@@ -56,35 +65,8 @@ fn is_due(machine: &Machine, draft: &mut Draft) -> bool {
     !draft.is_draining(machine) && !draft.is_moving(machine) && draft.reached(since + delay)
 }
 
-fn claimed_instances<'a>(bins: &[Bin<'a>]) -> BTreeSet<&'a InstanceId> {
-    bins.iter().filter(|bin| bin.claimed).filter_map(|bin| bin.instance).collect()
-}
-
-/// An idle GPU node may still run pods that use no GPU. It goes only if they fit on other Ready nodes.
-fn rehouse<'a>(
-    machine: &Machine<'a>,
-    supply: &mut Supply<'a>,
-    claimed: &mut BTreeSet<&'a InstanceId>,
-) -> Option<Blocker> {
-    machine.evictable().next()?;
-    let mut bins = supply.bins.clone();
-    for pod in machine.evictable() {
-        let ask = Ask::leaving(pod, machine);
-        match bins
-            .iter_mut()
-            .find(|bin| bin.node.is_some() && bin.instance != Some(machine.id) && bin.room_for(ask) > 0)
-        {
-            Some(bin) if !pod.depends_on_neighbours => bin.claim(ask, 1),
-            _ => return Some(Blocker::FitsNowhereElse { pod: pod.full_name() }),
-        }
-    }
-    *claimed = claimed_instances(&bins);
-    supply.bins = bins;
-    None
-}
-
 fn withdraw_unclaimed(survey: &Survey, draft: &mut Draft, supply: &Supply) {
-    for view in supply.bins.iter().filter(|bin| !bin.claimed && bin.instance.is_none()).filter_map(|bin| bin.pool) {
+    for view in supply.bins().iter().filter(|bin| !bin.claimed && bin.is_request()).filter_map(|bin| bin.pool) {
         // Between an eviction and the pod's successor, demand dips for a moment.
         let request = draft.memory.pools.get(&view.pool.name).and_then(|memory| memory.unfilled.as_ref());
         let stood_a_while = request.is_some_and(|request| survey.now.since(request.since) >= POLL);

@@ -1,4 +1,4 @@
-//! Counts GPUs and nodes against the spec's limits.
+//! Counts GPUs, nodes and dollars against the spec's limits.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use super::Usage;
 use super::survey::{PoolView, Survey};
 use crate::pool::PoolState;
 use crate::reason::Limit;
-use crate::units::GpuCount;
+use crate::units::{GpuCount, Rate};
 
 /// Which limits are stretched for a replacement: the GPU caps by the surge, and `max_size` by one.
 #[derive(Clone, Copy)]
@@ -24,6 +24,7 @@ impl Stretch {
 pub(super) struct Ledger {
     pub groups: BTreeMap<String, Usage>,
     total: GpuCount,
+    cost: Rate,
 }
 
 impl Ledger {
@@ -35,29 +36,41 @@ impl Ledger {
             let lingering = view.pool.shape.gpus * view.lingering;
             ledger.usage_mut(view).gpus += lingering;
             ledger.total += lingering;
+            ledger.cost.0 += view.pool.highest_price().0 * u64::from(view.lingering);
         }
         ledger
     }
 
     pub fn add(&mut self, view: &PoolView, nodes: u32) {
         self.adjust(view, nodes, u32::saturating_add);
+        self.cost.0 += view.pool.highest_price().0 * u64::from(nodes);
     }
 
     pub fn remove(&mut self, view: &PoolView, nodes: u32) {
         self.adjust(view, nodes, u32::saturating_sub);
+        self.cost.0 = self.cost.0.saturating_sub(view.pool.highest_price().0 * u64::from(nodes));
+    }
+
+    pub fn usage(&self, group: &str) -> Usage {
+        self.groups.get(group).copied().unwrap_or_default()
     }
 
     /// The limit that `more` nodes of this pool would stand above.
     pub fn passed(&self, survey: &Survey, view: &PoolView, more: u32, stretch: Stretch) -> Option<Limit> {
-        self.group_limit_passed(survey, view, more, stretch).or_else(|| {
+        let of_cluster = || {
             let cap = survey.spec.gpu_policy_max_total;
             passes_cap(survey, view, self.total, more, cap, stretch.cluster)
                 .then_some(Limit::TotalCap { cap, charged: self.total })
-        })
+        };
+        let of_cost = || {
+            let cost = Rate(self.cost.0 + view.pool.highest_price().0 * u64::from(more));
+            survey.spec.cost_cap().filter(|cap| cost > *cap).map(|cap| Limit::HourlyCost { cap, charged: self.cost })
+        };
+        self.group_limit_passed(survey, view, more, stretch).or_else(of_cluster).or_else(of_cost)
     }
 
     pub fn group_limit_passed(&self, survey: &Survey, view: &PoolView, more: u32, stretch: Stretch) -> Option<Limit> {
-        let usage = self.groups.get(&view.pool.group).copied().unwrap_or_default();
+        let usage = self.usage(&view.pool.group);
         let group = || view.pool.group.clone();
         let cap = survey.spec.gpu_policy_max_per_group;
         let (max_size, fallback_max_size) = match view.group {

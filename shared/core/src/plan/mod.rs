@@ -3,20 +3,29 @@
 //! Growth is only ever judged against what was *observed*. A plan that frees room therefore does not
 //! spend it: it sets `again`, and the next round grows once AWS shows that the room is there.
 
+mod board;
 mod choice;
+mod class;
 mod demand;
 mod disruption;
+mod doubts;
 mod draft;
 mod drains;
 mod excess;
 mod floors;
+mod gangs;
 mod growth;
 mod idle;
 mod ledger;
 mod lowering;
 mod moves;
+mod neighbours;
 mod notices;
+mod outlook;
+mod purposes;
 mod readiness;
+mod rebalance;
+mod rehousing;
 mod requests;
 mod supply;
 mod survey;
@@ -26,11 +35,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use self::board::Board;
 use self::disruption::Disruptions;
 use self::draft::Draft;
 use self::supply::Supply;
 use self::survey::Survey;
-use crate::action::Action;
+use crate::action::{Action, PodRef};
 use crate::memory::Memory;
 use crate::reason::{Decision, Subject, Wait, WaitReason};
 use crate::snapshot::Snapshot;
@@ -44,11 +54,19 @@ pub struct Plan {
     pub memory: Memory,
     pub decisions: Vec<Decision>,
     pub waits: Vec<Wait>,
+    /// Every unbound pod of `waits`.
+    pub pod_waits: Vec<PodWait>,
     /// By group, with this plan's launches.
     pub usage: BTreeMap<String, Usage>,
     /// Observe and plan again as soon as the actions are applied.
     pub again: bool,
     pub wake_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone)]
+pub struct PodWait {
+    pub pods: Vec<PodRef>,
+    pub reason: WaitReason,
 }
 
 /// What counts against a group's limits.
@@ -63,6 +81,9 @@ pub fn plan(spec: &Spec, snapshot: &Snapshot, memory: &Memory, now: Timestamp) -
     let groups = spec.groups();
     let mut memory = memory.clone();
     requests::settle_intents(snapshot, &mut memory, now);
+    if let Some(firing) = &snapshot.firing {
+        memory.firing.clone_from(firing);
+    }
     let survey = &Survey::new(spec, &groups, snapshot, &memory, now);
     let mut draft = Draft::new(survey, memory);
 
@@ -73,6 +94,8 @@ pub fn plan(spec: &Spec, snapshot: &Snapshot, memory: &Memory, now: Timestamp) -
     }
     notices::evacuate(survey, &mut draft);
     requests::judge(survey, &mut draft);
+    outlook::track(survey, &mut draft);
+    floors::note_starts(survey, &mut draft);
     if lowering::comes_first(survey, &draft) {
         lowering::lower(survey, &mut draft);
     } else {
@@ -98,10 +121,10 @@ fn size_groups(survey: &Survey, draft: &mut Draft) {
     readiness::track(survey, draft);
     excess::shed(survey, draft, &mut disruptions);
 
-    let mut supply = Supply::new(survey, view, draft);
-    let held_back = growth::serve(survey, draft, &mut supply, view);
-    floors::keep_minimum(survey, draft);
-    moves::advance(survey, draft, &mut supply, &mut disruptions, &held_back);
-    idle::shrink(survey, draft, &mut supply, &mut disruptions);
+    let supply = Supply::new(survey, view, draft);
+    let mut board = Board { survey, draft, supply, disruptions, launched: Vec::new() };
+    let held_back = growth::serve(&mut board, view);
+    moves::advance(&mut board, &held_back);
+    idle::shrink(&mut board);
     floors::remember_sizes(survey, draft);
 }

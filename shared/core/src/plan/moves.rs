@@ -1,305 +1,221 @@
-//! Replaces a working node, new node first: an On-Demand stand-in by Spot, or a retired pool's node by a current one.
+//! Replaces a working node, new node first.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::choice::choose;
-use super::disruption::Disruptions;
-use super::draft::Draft;
+use super::board::Board;
 use super::drains::REST_AFTER_TIMEOUT;
 use super::floors::floor;
 use super::growth::HeldBack;
 use super::ledger::{Ledger, Stretch};
-use super::supply::{Ask, Bin, Supply};
-use super::survey::{Machine, PoolView, Stage, Survey};
-use crate::kubernetes::Pod;
-use crate::reason::{Blocker, CallOff, DrainCause, LaunchCause, WaitReason};
+use super::purposes::{self, Anchors};
+use super::rehousing::{Failure, Rehousing, Room};
+use super::survey::{Machine, Stage};
+use crate::reason::{Blocker, CallOff, DrainCause, Purpose, WaitReason};
 use crate::time::{Timestamp, minutes, seconds};
 
 /// At most one in this many of a group's nodes is being replaced at a time.
 const MOVING_SHARE: u32 = 4;
 const MOVE_TIMEOUT: Duration = minutes(45);
 const MOVE_POLL: Duration = seconds(15);
+/// From this long before maintenance, a node is drained whatever runs on it: AWS would stop it with no SIGTERM.
+const LAST_CALL: Duration = minutes(10);
 
-pub(super) fn advance<'a>(
-    survey: &Survey<'a>,
-    draft: &mut Draft,
-    supply: &mut Supply<'a>,
-    disruptions: &mut Disruptions,
-    held_back: &HeldBack,
-) {
-    let mut machines: Vec<_> = survey.members().filter(|machine| !draft.is_draining(machine)).collect();
-    machines.sort_by_key(|machine| !draft.is_moving(machine));
+pub(super) fn advance<'a>(board: &mut Board<'_, 'a>, held_back: &HeldBack) {
+    let mut anchors = Anchors::count(board);
+    let mut scouting = BTreeSet::new();
+    let draft = &*board.draft;
+    let mut machines: Vec<_> = board.survey.members().filter(|machine| !draft.is_draining(machine)).collect();
+    machines.sort_by_cached_key(|machine| (!draft.is_moving(machine), machine.work().count()));
     for machine in machines {
-        let Some(purpose) = Purpose::of(machine) else {
-            draft.end_move(machine);
+        if is_last_call(board, machine) {
+            board.drain(machine, DrainCause::Maintenance);
             continue;
-        };
-        let mut mover = Mover { survey, draft, supply, disruptions, machine, purpose };
-        let held_up = match mover.draft.memory.moves.get(machine.id) {
-            Some(&since) => mover.carry_on(since),
-            None => mover.start(held_back),
-        };
+        }
+        let mut purposes = purposes::of(board, machine, &anchors);
+        let under_way = board.draft.memory.moves.get(machine.id).copied();
+        let under_way = under_way.filter(|under_way| {
+            purposes.contains(&under_way.purpose)
+                && purposes.iter().all(|other| other.is_optional() || *other >= under_way.purpose)
+        });
+        match under_way {
+            Some(under_way) => purposes = vec![under_way.purpose],
+            None => board.draft.end_move(machine),
+        }
+        let mut held_up = None;
+        for purpose in purposes {
+            let may_scout = !scouting.contains(machine.group_name());
+            let mut mover = Mover { board, machine, purpose, rehousing: Rehousing { machine, purpose, may_scout } };
+            let reason = match under_way {
+                Some(under_way) => mover.carry_on(under_way.since),
+                None => mover.start(held_back),
+            };
+            if matches!(reason, Some(WaitReason::Probation { .. })) {
+                scouting.insert(machine.group_name());
+            }
+            let started = board.draft.is_moving(machine) || board.draft.is_draining(machine);
+            held_up = if started { reason } else { held_up.or(reason) };
+            if started {
+                anchors.note_move(machine, purpose);
+            }
+            if started || !purpose.is_optional() {
+                break;
+            }
+        }
         if let Some(reason) = held_up {
-            draft.wait(machine.subject(), reason);
+            board.draft.wait(machine.subject(), reason);
         }
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Purpose {
-    ReturnToSpot,
-    LeaveRetiredPool,
+fn is_last_call(board: &mut Board, machine: &Machine) -> bool {
+    purposes::maintenance_at(board, machine).is_some_and(|start| board.draft.reached(start - LAST_CALL))
+        && !machine.pool.updating
+        && !board.draft.memory.spared_until.contains_key(machine.id)
 }
 
-impl Purpose {
-    fn of(machine: &Machine) -> Option<Purpose> {
-        if machine.stage != Stage::Ready || machine.pool.group.is_none() {
-            None
-        } else if machine.pool.is_retired() {
-            Some(Purpose::LeaveRetiredPool)
-        } else {
-            machine.pool.is_fallback().then_some(Purpose::ReturnToSpot)
-        }
-    }
-
-    fn causes(self) -> (LaunchCause, DrainCause) {
-        match self {
-            Purpose::ReturnToSpot => (LaunchCause::ReturnToSpot, DrainCause::ReturnToSpot),
-            Purpose::LeaveRetiredPool => (LaunchCause::PoolRetired, DrainCause::PoolRetired),
-        }
-    }
-}
-
-/// Where the node's pods would go.
-struct Rehousing<'a> {
-    bins: Vec<Bin<'a>>,
-    launches: Vec<PoolView<'a>>,
-    all_ready: bool,
-}
-
-struct Mover<'m, 'a, 'd> {
-    survey: &'m Survey<'a>,
-    draft: &'m mut Draft,
-    supply: &'m mut Supply<'a>,
-    disruptions: &'m mut Disruptions<'d>,
+struct Mover<'m, 'p, 'a> {
+    board: &'m mut Board<'p, 'a>,
     machine: &'m Machine<'a>,
     purpose: Purpose,
+    rehousing: Rehousing<'m, 'a>,
 }
 
-impl<'a> Mover<'_, 'a, '_> {
+impl<'a> Mover<'_, '_, 'a> {
     fn start(&mut self, held_back: &HeldBack) -> Option<WaitReason> {
-        let (survey, machine, group) = (self.survey, self.machine, self.machine.group_name());
-        let size = self.draft.size(survey, group);
-        let left_to_idle_out = machine.workloads.is_empty() && size > floor(survey, self.draft, group);
-        if left_to_idle_out || self.draft.moving(survey, group) >= size.div_ceil(MOVING_SHARE) {
+        let (survey, draft, machine) = (self.board.survey, &*self.board.draft, self.machine);
+        let group = machine.group_name();
+        let size = draft.size(survey, group);
+        let left_to_idle_out = machine.workloads.is_empty() && size > floor(survey, draft, group);
+        let must_queue = self.purpose != Purpose::Cover && draft.moving(survey, group) >= size.div_ceil(MOVING_SHARE);
+        let is_counted_on = self.purpose == Purpose::Consolidate && self.board.supply.is_claimed(machine);
+        if left_to_idle_out || is_counted_on || draft.is_yielding(machine) {
             return None;
         }
-        if let Some(until) = self.too_soon() {
-            self.draft.wake_at(until);
-            return Some(self.blocked(Blocker::Resting { until }));
+        if let Some(blocker) = self.blocker() {
+            return self.blocked(blocker);
         }
-        if let Some(blocker) = self.disruptions.blocker(machine, self.draft) {
-            return Some(self.blocked(blocker));
+        if must_queue {
+            return None;
         }
         // One of its own replicas taking the replacement costs nothing. A stranger would leave it without a node.
         let is_sibling = |controller: &Option<&str>| machine.work().any(|pod| pod.controller() == *controller);
         if !held_back.get(group).into_iter().flatten().all(is_sibling) {
-            return Some(self.blocked(Blocker::OthersWaiting));
+            return self.blocked(Blocker::OthersWaiting);
         }
-        self.draft.start_move(machine);
-        match self.rehouse() {
-            Ok(rehousing) => self.proceed(rehousing),
-            Err(reason) => {
-                self.draft.end_move(machine);
-                let no_room = matches!(reason, WaitReason::CannotMove { blocker: Blocker::NoRoom { .. }, .. });
-                if no_room && self.may_go_first() { self.finish(true) } else { Some(reason) }
+        self.board.draft.start_move(machine, self.purpose);
+        match self.rehousing.arrange(self.board) {
+            Ok(room) => self.finish(room),
+            Err(failure) => {
+                self.board.draft.end_move(machine);
+                let no_room = matches!(failure, Failure::Blocked(Blocker::NoRoom { .. }));
+                if no_room && self.may_go_first() { self.finish(Room::default()) } else { self.failed(failure) }
             }
         }
     }
 
     fn carry_on(&mut self, since: Timestamp) -> Option<WaitReason> {
-        if self.survey.now.since(since) >= MOVE_TIMEOUT {
-            self.draft.memory.spared_until.insert(self.machine.id.clone(), self.survey.now + REST_AFTER_TIMEOUT);
-            self.draft.call_off(self.machine, CallOff::OutOfTime);
+        let (draft, now) = (&mut *self.board.draft, self.board.survey.now);
+        if now.since(since) >= MOVE_TIMEOUT {
+            draft.memory.spared_until.insert(self.machine.id.clone(), now + REST_AFTER_TIMEOUT);
+            draft.call_off(self.machine, CallOff::OutOfTime);
             return None;
         }
-        match self.rehouse() {
-            Ok(rehousing) => self.proceed(rehousing),
+        match self.rehousing.arrange(self.board) {
+            Ok(room) => self.finish(room),
             // A waiting pod has the replacement. The group stands above its limit until this node goes.
-            Err(_) if self.stands_above_limit() => {
-                let coming = self.supply.bins.iter().any(|bin| bin.node.is_none() && self.is_target(bin.pool.as_ref()));
-                self.finish(!coming)
+            Err(_) if self.purpose != Purpose::Cover && self.stands_above_limit() => {
+                let mut bins = self.board.supply.bins().iter();
+                let coming = bins
+                    .any(|bin| bin.node().is_none() && bin.pool.is_some_and(|view| self.rehousing.is_target(&view)));
+                self.drain_unless(coming)
             }
-            Err(reason) => {
-                self.draft.end_move(self.machine);
-                Some(reason)
+            Err(failure) => {
+                self.board.draft.end_move(self.machine);
+                self.failed(failure)
             }
         }
     }
 
-    /// A retired node has to go even when the caps leave no room beside it. Then it goes first, and alone.
+    /// What forbids the drain that the move would end in.
+    fn blocker(&self) -> Option<Blocker> {
+        self.purpose.drain_cause()?;
+        let disruptions = &self.board.disruptions;
+        let spared = || disruptions.not_worth_a_restart(self.machine).filter(|_| self.purpose.is_optional());
+        disruptions.blocker(self.machine, self.board.draft).or_else(spared)
+    }
+
+    /// A node that has to go does so even when the caps leave no room beside it. Then it goes first, and alone.
     fn may_go_first(&self) -> bool {
-        let group = self.machine.group_name();
+        let (survey, draft, group) = (self.board.survey, &*self.board.draft, self.machine.group_name());
         let settled = |machine: &Machine| {
             machine.is_member()
                 && machine.stage == Stage::Ready
-                && !self.draft.is_draining(machine)
-                && !self.draft.is_moving(machine)
+                && !draft.is_draining(machine)
+                && !draft.is_moving(machine)
         };
-        self.purpose == Purpose::LeaveRetiredPool
-            && self.survey.machines.iter().filter(|machine| machine.group_name() == group).all(settled)
-            && self.survey.pools_of(group).all(|view| self.draft.awaited(view) + self.draft.launched(view) == 0)
-            && self
-                .survey
+        matches!(self.purpose, Purpose::LeaveRetiredPool | Purpose::Maintenance)
+            && survey.machines.iter().filter(|machine| machine.group_name() == group).all(settled)
+            && survey.pools_of(group).all(|view| draft.awaited(view) + draft.launched(view) == 0)
+            && survey
                 .pools
                 .iter()
-                .any(|view| self.is_target(Some(view)) && view.is_usable() && self.draft.cooling(view).is_none())
-    }
-
-    /// When a stand-in will have served for `return_after`, if it has not yet.
-    fn too_soon(&self) -> Option<Timestamp> {
-        let until = self.machine.node?.created_at + self.machine.pool.group?.return_after;
-        (self.purpose == Purpose::ReturnToSpot && self.survey.now < until).then_some(until)
+                .any(|view| self.rehousing.is_target(view) && view.is_usable() && draft.cooling(view).is_none())
     }
 
     /// Whether this move's replacement, and not another's or one of AWS's own, is what passes a limit.
     fn stands_above_limit(&self) -> bool {
+        let (survey, draft) = (self.board.survey, &*self.board.draft);
         let mut staying = Ledger::default();
-        for view in &self.survey.pools {
-            staying.add(view, self.draft.staying(view).saturating_sub(view.surplus()));
+        for view in &survey.pools {
+            staying.add(view, draft.staying(view).saturating_sub(view.surplus()));
         }
-        for other in self.survey.members().filter(|other| self.draft.is_moving(other) && other.id != self.machine.id) {
+        for other in survey.members().filter(|other| draft.is_moving(other) && other.id != self.machine.id) {
             staying.remove(&other.pool, 1);
         }
-        staying.passed(self.survey, &self.machine.pool, 0, Stretch::NONE).is_some()
+        staying.passed(survey, &self.machine.pool, 0, Stretch::NONE).is_some()
     }
 
-    fn is_target(&self, view: Option<&PoolView>) -> bool {
-        view.is_some_and(|view| {
-            view.pool.group == self.machine.group_name()
-                && !(view.is_retired() || view.pool.outdated)
-                && (view.pool.is_spot() || self.purpose == Purpose::LeaveRetiredPool)
-        })
-    }
-
-    /// A restart is only worth it for a Spot pool that has been free of trouble for `return_after`.
-    fn quiet_at(&self, view: &PoolView) -> Timestamp {
-        let setback = self.draft.memory.pools.get(&view.pool.name).and_then(|memory| memory.setback.as_ref());
-        match (self.purpose, setback, view.group) {
-            (Purpose::ReturnToSpot, Some(setback), Some(group)) => setback.at + group.return_after,
-            _ => Timestamp::default(),
-        }
-    }
-
-    fn ask(&self, pod: &'a Pod) -> Ask<'a> {
-        let ask = Ask::leaving(pod, self.machine);
-        // An empty node in the same zone is the nearest we can get to honouring rules that we do not model.
-        Ask { zone: ask.zone.or(pod.depends_on_neighbours.then_some(&self.machine.pool.pool.zone)), ..ask }
-    }
-
-    fn rehouse(&mut self) -> Result<Rehousing<'a>, WaitReason> {
-        let (survey, group) = (self.survey, self.machine.group_name());
-        let mut plan = Rehousing { bins: self.supply.bins.clone(), launches: Vec::new(), all_ready: true };
-        let mut pods: Vec<_> = self.machine.evictable().collect();
-        pods.sort_by_key(|pod| std::cmp::Reverse(&pod.requirements.requests));
-        for (index, pod) in pods.iter().enumerate() {
-            let ask = self.ask(pod);
-            let takes = |bin: &Bin| {
-                self.is_target(bin.pool.as_ref()) && (bin.empty || !pod.depends_on_neighbours) && bin.room_for(ask) > 0
-            };
-            let position = match plan.bins.iter().position(takes) {
-                Some(position) => position,
-                None => self.add_node(&mut plan, &pods[index..])?,
-            };
-            plan.bins[position].claim(ask, 1);
-            plan.all_ready &= plan.bins[position].node.is_some();
-        }
-        let floor = floor(survey, self.draft, group);
-        if plan.launches.is_empty() && self.draft.size(survey, group) < floor {
-            let position = self.add_node(&mut plan, &[])?;
-            plan.bins[position].claimed = true;
-        }
-        plan.all_ready &= self.draft.ready(survey, group) > floor;
-        Ok(plan)
-    }
-
-    /// Adds a node for the first of `pods`, and returns its position.
-    fn add_node(&mut self, plan: &mut Rehousing<'a>, pods: &[&'a Pod]) -> Result<usize, WaitReason> {
-        let asks: Vec<_> = pods.iter().map(|pod| self.ask(pod)).collect();
-        let spent: u64 = plan.launches.iter().map(|view| view.pool.relative_price()).sum();
-        let saves = |view: &PoolView| {
-            self.purpose == Purpose::LeaveRetiredPool
-                || spent + view.pool.relative_price() < self.machine.pool.pool.relative_price()
-        };
-        let fits = |view: &PoolView| asks.first().is_none_or(|ask| self.supply.template(view).room_for(*ask) > 0);
-        let mut pools: Vec<_> = self
-            .survey
-            .pools
-            .iter()
-            .copied()
-            .filter(|view| self.is_target(Some(view)) && saves(view) && fits(view))
-            .collect();
-        let Some(until) = pools.iter().map(|view| self.quiet_at(view)).min() else {
-            return Err(pods.first().map_or(WaitReason::PoolsNotReady, |pod| {
-                self.blocked(Blocker::FitsNowhereElse { pod: pod.full_name() })
-            }));
-        };
-        if !self.draft.reached(until) {
-            return Err(self.blocked(Blocker::Resting { until }));
-        }
-        pools.retain(|view| self.quiet_at(view) <= self.survey.now);
-
-        let mut ledger = self.draft.ledger.clone();
-        plan.launches.iter().for_each(|view| ledger.add(view, 1));
-        let supply = &*self.supply;
-        let pods_held = |view: &PoolView, _: &Draft| {
-            let mut bin = supply.template(view).clone();
-            let mut held = 0;
-            for &ask in &asks {
-                let taken = bin.room_for(ask).min(1);
-                bin.claim(ask, taken);
-                held += taken;
+    fn finish(&mut self, room: Room) -> Option<WaitReason> {
+        match room.probation {
+            Some((view, until)) => {
+                self.board.draft.wake_at(until);
+                self.board.draft.hold_move(self.machine, until);
+                Some(WaitReason::Probation { pool: view.pool.reference(), until })
             }
-            held
-        };
-        let pool = choose(self.survey, self.draft, &pools, Some((&ledger, Stretch::REPLACEMENT)), pods_held).map_err(
-            |reason| match reason {
-                WaitReason::AtLimit { limit } => self.blocked(Blocker::NoRoom { limit }),
-                other => other,
-            },
-        )?;
-        plan.launches.push(pool);
-        plan.bins.push(self.supply.template(&pool).clone());
-        Ok(plan.bins.len() - 1)
-    }
-
-    fn proceed(&mut self, rehousing: Rehousing<'a>) -> Option<WaitReason> {
-        self.supply.bins = rehousing.bins;
-        for pool in &rehousing.launches {
-            self.draft.launch(pool, self.purpose.causes().0);
+            None => self.drain_unless(room.coming),
         }
-        self.finish(rehousing.all_ready && rehousing.launches.is_empty())
     }
 
-    fn finish(&mut self, replacement_ready: bool) -> Option<WaitReason> {
-        self.draft.wake_in(MOVE_POLL);
-        if !replacement_ready {
+    fn drain_unless(&mut self, replacement_coming: bool) -> Option<WaitReason> {
+        let Some(cause) = self.purpose.drain_cause() else { return Some(WaitReason::Covered) };
+        self.board.draft.wake_in(MOVE_POLL);
+        if replacement_coming {
             return Some(WaitReason::Replacement);
         }
-        if let Some(blocker) = self
-            .disruptions
-            .blocker(self.machine, self.draft)
-            .or_else(|| self.disruptions.siblings_starting(self.machine))
-        {
-            return Some(self.blocked(blocker));
+        if let Some(blocker) = self.blocker().or_else(|| self.board.disruptions.siblings_starting(self.machine)) {
+            return self.blocked(blocker);
         }
-        self.supply.bins.retain(|bin| bin.instance != Some(self.machine.id));
-        self.disruptions.reserve(self.machine);
-        self.draft.start_drain(self.machine, self.purpose.causes().1);
+        self.board.drain(self.machine, cause);
         None
     }
 
-    fn blocked(&self, blocker: Blocker) -> WaitReason {
-        WaitReason::CannotMove { wanted: self.purpose.causes().1, blocker }
+    fn failed(&mut self, failure: Failure) -> Option<WaitReason> {
+        if self.purpose == Purpose::Consolidate {
+            // Having nowhere better to go is the usual state of a node, and is looked at again only after a while.
+            self.board.draft.memory.underused_since.insert(self.machine.id.clone(), self.board.survey.now);
+            return None;
+        }
+        match failure {
+            Failure::Blocked(blocker) => self.blocked(blocker),
+            Failure::NoNode(reason) => Some(reason),
+        }
+    }
+
+    fn blocked(&self, blocker: Blocker) -> Option<WaitReason> {
+        Some(match self.purpose.drain_cause() {
+            Some(wanted) => WaitReason::CannotMove { wanted, blocker },
+            None => WaitReason::Uncovered { blocker },
+        })
     }
 }

@@ -1,20 +1,22 @@
 //! The snapshot, joined up: each instance with its pool, node and pods.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::kubernetes::{ClusterView, Node, Placement, Pod};
 use crate::memory::Memory;
 use crate::pool::{Pool, PoolState};
 use crate::reason::Subject;
-use crate::snapshot::{Fate, Instance, InstanceState, Notice, ScalingGroup, Snapshot};
-use crate::spec::{Group, Spec};
+use crate::snapshot::{Advice, Fate, Instance, InstanceState, Notice, ScalingGroup, Snapshot};
+use crate::spec::{AlarmEffect, Group, Spec};
 use crate::time::{Timestamp, minutes};
 use crate::units::{CapacityType, InstanceId, count};
 
 /// How long a new instance has to become a usable node. EKS gives a node group the same.
 pub(super) const BOOT_TIMEOUT: Duration = minutes(15);
 const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
+/// EKS puts it on the old nodes of a group that it is updating.
+const UPDATE_TAINT: &str = "eks.amazonaws.com/nodegroup";
 const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 
 pub(super) struct Survey<'a> {
@@ -23,6 +25,8 @@ pub(super) struct Survey<'a> {
     pub snapshot: &'a Snapshot,
     pub kubernetes: Option<&'a ClusterView>,
     pub now: Timestamp,
+    firing: BTreeSet<String>,
+    advice: BTreeMap<&'a InstanceId, Vec<Advice>>,
     pub pools: Vec<PoolView<'a>>,
     pub machines: Vec<Machine<'a>>,
     /// Nodes that are not Spotfall's, with their pods. They offer room, and are never touched.
@@ -45,6 +49,8 @@ pub(super) struct PoolView<'a> {
     pub noticed_members: u32,
     /// Instances outside desired that still run, and have no notice to excuse them from the caps.
     pub lingering: u32,
+    /// EKS is updating it, and sets its size meanwhile.
+    pub updating: bool,
 }
 
 impl PoolView<'_> {
@@ -67,6 +73,11 @@ impl PoolView<'_> {
 
     pub fn is_usable(&self) -> bool {
         self.pool.state == PoolState::Usable && self.group.is_some() && self.scaling.is_some()
+    }
+
+    /// EKS answers its notices and rebalance recommendations too.
+    pub fn is_rebalanced(&self) -> bool {
+        self.scaling.is_none_or(|scaling| scaling.rebalances)
     }
 
     /// On-Demand capacity of a group that wants Spot.
@@ -112,10 +123,7 @@ impl<'a> Machine<'a> {
 
     /// The pods that this node is there for.
     pub fn work(&self) -> impl Iterator<Item = &'a Pod> {
-        self.workloads
-            .iter()
-            .copied()
-            .filter(|pod| pod.requirements.requests.gpus > 0 || !self.pool.pool.shape.has_gpus())
+        self.workloads.iter().copied().filter(|pod| pod.uses_gpus() || !self.pool.pool.shape.has_gpus())
     }
 
     pub fn is_idle(&self) -> bool {
@@ -153,12 +161,13 @@ impl<'a> Survey<'a> {
         let mut unclaimed: BTreeMap<&InstanceId, &Node> =
             nodes().filter_map(|node| Some((node.instance.as_ref()?, node))).collect();
 
-        let pools: Vec<_> = snapshot
-            .pools
-            .iter()
-            .enumerate()
-            .map(|(index, pool)| view_pool(index, pool, groups, snapshot, memory))
-            .collect();
+        let in_update = nodes().filter(|node| node.taints.iter().any(|taint| taint.key == UPDATE_TAINT));
+        let in_update: BTreeSet<_> = in_update.filter_map(|node| node.labels.get(UPDATE_TAINT)).collect();
+        let mut pools = Vec::new();
+        for (index, pool) in snapshot.pools.iter().enumerate() {
+            let view = view_pool(index, pool, groups, snapshot, memory);
+            pools.push(PoolView { updating: view.updating || in_update.contains(&pool.name.0), ..view });
+        }
         let mut machines = Vec::new();
         for &pool in &pools {
             let listed = pool
@@ -187,7 +196,20 @@ impl<'a> Survey<'a> {
             .filter(|node| node.instance.as_ref().is_none_or(|id| unclaimed.contains_key(id)))
             .map(|node| (node, pods_by_node.remove(node.name.as_str()).unwrap_or_default()))
             .collect();
-        Survey { spec, groups, snapshot, kubernetes, now, pools, machines, foreign }
+        let mut advice = BTreeMap::<_, Vec<_>>::new();
+        for (id, given) in snapshot.advice.iter().filter(|(_, given)| now < given.lapses_at()) {
+            advice.entry(id).or_default().push(*given);
+        }
+        let firing = memory.firing.clone();
+        Survey { spec, groups, snapshot, kubernetes, now, firing, advice, pools, machines, foreign }
+    }
+
+    pub fn firing(&self) -> impl Iterator<Item = (&'a String, &'a AlarmEffect)> {
+        self.firing.iter().filter_map(|name| self.spec.alarms.get_key_value(name))
+    }
+
+    pub fn advice_for(&self, machine: &Machine) -> impl Iterator<Item = Advice> {
+        self.advice.get(machine.id).into_iter().flatten().copied()
     }
 
     pub fn members(&self) -> impl Iterator<Item = &Machine<'a>> {
@@ -238,6 +260,7 @@ fn view_pool<'a>(
         members: instances(false, false),
         noticed_members: instances(false, true),
         lingering: instances(true, false) + count(survivors),
+        updating: pool.updating,
     }
 }
 

@@ -26,6 +26,7 @@ pub(super) fn free_room(survey: &Survey, view: &ClusterView, draft: &mut Draft) 
             survey.pools_of(&pool.pool.group).filter(|other| other.pool.instance_types == pool.pool.instance_types);
         for seen in alike.filter_map(|other| draft.memory.pools.get(&other.pool.name)?.seen_room.as_ref()) {
             room.lower_to(&seen.room);
+            room.gpus = seen.room.gpus;
         }
     }
     rooms
@@ -59,13 +60,13 @@ fn learn(survey: &Survey, estimates: &[Resources], draft: &mut Draft) {
     for (pool, estimate) in survey.pools.iter().zip(estimates) {
         let known = &mut draft.pool_memory(pool).seen_room;
         let age = known.as_ref().map(|seen| survey.now.since(seen.at));
-        // A GPU that is missing is a fault of that node, not a trait of the pool.
+        // More GPUs than the node has are time slices. Fewer are a fault of that node, not a trait of the pool.
         match largest.remove(&pool.index).map(|room| Resources {
-            gpus: estimate.gpus,
+            gpus: if room.gpus >= pool.pool.shape.gpus.0.into() { room.gpus } else { estimate.gpus },
             extended: BTreeMap::new(),
             ..room
         }) {
-            Some(room) if room.short_of(estimate).is_none() => *known = None,
+            Some(room) if room.short_of(estimate).is_none() && room.gpus == estimate.gpus => *known = None,
             Some(room) if known.as_ref().is_none_or(|seen| seen.room != room) || age >= Some(REFRESH_AFTER) => {
                 *known = Some(SeenRoom { room, at: survey.now })
             }

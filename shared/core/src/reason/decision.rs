@@ -55,6 +55,21 @@ pub enum Decision {
         limit: Limit,
         pods: u32,
     },
+    /// A node's share of a limit goes to a group that waits.
+    Reassign {
+        instance: InstanceId,
+        pool: PoolRef,
+        to: String,
+    },
+    /// A disruption budget still refuses, and the instance is about to end.
+    Signal {
+        instance: InstanceId,
+        pod: String,
+    },
+    Halt {
+        group: String,
+        until: Timestamp,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -67,6 +82,23 @@ pub enum LaunchCause {
     LastKnownSize,
     ReturnToSpot,
     PoolRetired,
+    Maintenance,
+    Cover,
+    OnDemandFloor,
+    Consolidation,
+}
+
+/// Why a working node is being replaced, most pressing first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    Maintenance,
+    /// Room is held ready in case a notice follows a rebalance recommendation. The node itself is left alone.
+    Cover,
+    LeaveRetiredPool,
+    OnDemandFloor,
+    Consolidate,
+    ReturnToSpot,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,6 +109,11 @@ pub enum DrainCause {
     PoolRetired,
     OverLimit,
     Unusable,
+    Maintenance,
+    OnDemandFloor,
+    Underused,
+    Preempted,
+    GangIncomplete,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,6 +124,7 @@ pub enum CallOff {
     OutOfTime,
     NoLongerNeeded,
     Paused,
+    PoolUpdating,
 }
 
 impl fmt::Display for Decision {
@@ -114,6 +152,13 @@ impl fmt::Display for Decision {
             Decision::CallOff { instance, why } => write!(f, "keep {instance} after all: {why}"),
             Decision::Terminate { instance, pool, .. } => write!(f, "terminate {instance} ({pool}): it is drained"),
             Decision::LimitReached { limit, pods } => write!(f, "{} must wait: {limit}", counted(*pods, "pod")),
+            Decision::Reassign { instance, pool, to } => write!(f, "{instance} ({pool}) is to make way for group {to}"),
+            Decision::Signal { instance, pod } => {
+                write!(f, "delete {pod} despite its disruption budget, so that it gets SIGTERM before {instance} ends")
+            }
+            Decision::Halt { group, until } => {
+                write!(f, "launch nothing for group {group} until {until}: its new nodes never become usable")
+            }
         }
     }
 }
@@ -127,6 +172,10 @@ impl fmt::Display for LaunchCause {
             LaunchCause::LastKnownSize => "to replace what was lost while Kubernetes is not answering",
             LaunchCause::ReturnToSpot => "to return to Spot",
             LaunchCause::PoolRetired => "to replace a node of a retired pool",
+            LaunchCause::Maintenance => "to replace a node before its maintenance",
+            LaunchCause::Cover => "to cover a node that AWS says is at risk",
+            LaunchCause::OnDemandFloor => "to keep the On-Demand floor",
+            LaunchCause::Consolidation => "to replace an underused node with a cheaper one",
         })
     }
 }
@@ -139,6 +188,11 @@ impl fmt::Display for DrainCause {
             DrainCause::PoolRetired => "its pool is retired",
             DrainCause::OverLimit => "there are more nodes than the spec allows",
             DrainCause::Unusable => "it has been unusable for too long",
+            DrainCause::Maintenance => "AWS has scheduled maintenance on it",
+            DrainCause::OnDemandFloor => "the group is below its On-Demand floor",
+            DrainCause::Underused => "its pods fit elsewhere for less",
+            DrainCause::Preempted => "a group of higher priority needs its GPUs",
+            DrainCause::GangIncomplete => "its gang cannot be completed in this zone",
         })
     }
 }
@@ -148,6 +202,7 @@ impl fmt::Display for CallOff {
         f.write_str(match self {
             CallOff::PodArrived => "a pod arrived that must stay",
             CallOff::KubernetesUnknown => "Kubernetes is not answering",
+            CallOff::PoolUpdating => "EKS is updating its node group",
             CallOff::Paused => "the cluster is no longer active",
             CallOff::OutOfTime => "its pods could not be moved in time",
             CallOff::NoLongerNeeded => "the reason to remove it has passed",

@@ -4,10 +4,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{DrainCause, Trouble};
+use super::{Blocker, DrainCause, Limit, Trouble};
 use crate::pool::PoolRef;
 use crate::time::Timestamp;
-use crate::units::{GpuCount, InstanceId, counted};
+use crate::units::{InstanceId, counted};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Wait {
@@ -43,6 +43,38 @@ pub enum WaitReason {
     NoPoolFits {
         causes: Vec<String>,
     },
+    /// Pools fit the pod, but other pods' places rule them out.
+    Neighbours {
+        rule: String,
+    },
+    /// No node would help.
+    Withheld {
+        by: String,
+    },
+    /// Other nodes are leaving or making way.
+    RoomComing {
+        limit: Limit,
+    },
+    /// Its gang gets all its nodes or none.
+    GangShort {
+        gang: String,
+        cause: Box<WaitReason>,
+    },
+    GangResting {
+        gang: String,
+        until: Timestamp,
+    },
+    Halted {
+        group: String,
+        until: Timestamp,
+    },
+    /// After a halt, one node has to come up before more are bought.
+    TrialNode {
+        group: String,
+    },
+    OnDemandStopped {
+        alarm: String,
+    },
     PoolsNotReady,
     PoolShrinking,
     AtLimit {
@@ -57,6 +89,19 @@ pub enum WaitReason {
         until: Timestamp,
     },
     Replacement,
+    /// Its Spot replacement's pool has to last until then.
+    Probation {
+        pool: PoolRef,
+        until: Timestamp,
+    },
+    Covered,
+    Uncovered {
+        blocker: Blocker,
+    },
+    Yielding {
+        to: String,
+    },
+    RayHeadOnSpot,
     Draining {
         cause: DrainCause,
         pods_left: u32,
@@ -71,43 +116,20 @@ pub enum WaitReason {
     KubernetesUnknown,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Limit {
-    GroupCap { group: String, cap: GpuCount, charged: GpuCount },
-    TotalCap { cap: GpuCount, charged: GpuCount },
-    MaxSize { group: String, max_size: u32 },
-    FallbackMaxSize { group: String, max_size: u32 },
-}
+impl WaitReason {
+    /// The limit that is in the way, if one is.
+    pub fn limit(&self) -> Option<&Limit> {
+        match self {
+            WaitReason::AtLimit { limit } | WaitReason::RoomComing { limit } => Some(limit),
+            WaitReason::GangShort { cause, .. } => cause.limit(),
+            _ => None,
+        }
+    }
 
-/// What keeps a node from being drained by choice.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Blocker {
-    Protected {
-        pod: String,
-        by: String,
-    },
-    NoController {
-        pod: String,
-    },
-    Budget {
-        budget: String,
-    },
-    SiblingsStarting {
-        pod: String,
-    },
-    FitsNowhereElse {
-        pod: String,
-    },
-    /// Other pods wait at the limit, and would take the replacement.
-    OthersWaiting,
-    NoRoom {
-        limit: Limit,
-    },
-    Resting {
-        until: Timestamp,
-    },
+    /// The `kind` that it has in JSON.
+    pub fn code(&self) -> String {
+        serde_json::json!(self)["kind"].as_str().unwrap_or_default().to_owned()
+    }
 }
 
 impl fmt::Display for Wait {
@@ -131,60 +153,68 @@ impl fmt::Display for WaitReason {
             WaitReason::NodeComing => f.write_str("a node is on its way"),
             WaitReason::Scheduler => f.write_str("a Ready node has room; waiting for the scheduler"),
             WaitReason::SchedulerDisagrees => {
-                f.write_str("the scheduler refused empty nodes that seem to fit; see the pod's events for a volume, affinity or spread rule")
+                f.write_str("the scheduler refused empty nodes that seem to fit; see the pod's events")
             }
             WaitReason::NoPoolFits { causes } if causes.is_empty() => f.write_str("the spec has no group"),
             WaitReason::NoPoolFits { causes } => write!(f, "no pool fits ({})", causes.join("; ")),
+            WaitReason::Neighbours { rule } => write!(f, "{rule} rules out every new node"),
+            WaitReason::Withheld { by } => write!(f, "it is held back by {by}, which no node would change"),
+            WaitReason::RoomComing { limit } => write!(f, "{limit}, and other nodes are making way"),
+            WaitReason::GangShort { gang, cause } => write!(f, "no zone can hold all of the gang {gang}: {cause}"),
+            WaitReason::GangResting { gang, until } => {
+                write!(f, "the gang {gang} gave up its nodes, and tries again at {until}")
+            }
+            WaitReason::Halted { group, until } => {
+                write!(
+                    f,
+                    "new nodes of group {group} never become usable, so none is launched until {until}; check the device plugin and the nodes' logs"
+                )
+            }
+            WaitReason::TrialNode { group } => write!(f, "group {group} was halted, and tries one node first"),
+            WaitReason::OnDemandStopped { alarm } => write!(f, "the alarm {alarm} stops On-Demand growth"),
+            WaitReason::Probation { pool, until } => {
+                write!(f, "it returns to Spot if its replacement ({pool}) lasts until {until}")
+            }
+            WaitReason::Covered => f.write_str("AWS says that it is at risk, so room is held for its pods"),
+            WaitReason::Uncovered { blocker } => {
+                write!(f, "AWS says that it is at risk, and it has no cover: {blocker}")
+            }
+            WaitReason::Yielding { to } => {
+                write!(f, "it takes no new pods, and makes way for group {to} when its own end")
+            }
+            WaitReason::RayHeadOnSpot => f.write_str(
+                "a Ray head is on Spot, and a notice would end its whole Ray cluster; select capacity-class=on_demand",
+            ),
             WaitReason::PoolsNotReady => f.write_str("the pools that fit are still being created"),
-            WaitReason::PoolShrinking => f.write_str("the pool that fits is being lowered, and can grow once that shows"),
+            WaitReason::PoolShrinking => {
+                f.write_str("the pool that fits is being lowered, and can grow once that shows")
+            }
             WaitReason::AtLimit { limit } => limit.fmt(f),
-            WaitReason::NoCapacity { pool, trouble, retry_at } => write!(f, "{trouble} ({pool}); the next try is at {retry_at}"),
-            WaitReason::FallbackDelayed { until } => write!(f, "Spot is out, and fallback_after holds On-Demand back until {until}"),
+            WaitReason::NoCapacity { pool, trouble, retry_at } => {
+                write!(f, "{trouble} ({pool}); the next try is at {retry_at}")
+            }
+            WaitReason::FallbackDelayed { until } => {
+                write!(f, "Spot is out, and fallback_after holds On-Demand back until {until}")
+            }
             WaitReason::Replacement => f.write_str("its replacement is on its way"),
-            WaitReason::Draining { cause, pods_left } => write!(f, "draining because {cause}, with {} left", counted(*pods_left, "pod")),
+            WaitReason::Draining { cause, pods_left } => {
+                write!(f, "draining because {cause}, with {} left", counted(*pods_left, "pod"))
+            }
             WaitReason::CannotMove { wanted, blocker } => {
                 let wanted = match wanted {
                     DrainCause::ReturnToSpot => "return to Spot",
                     DrainCause::PoolRetired => "leave its retired pool",
-                    DrainCause::Idle | DrainCause::OverLimit | DrainCause::Unusable => "be removed",
+                    DrainCause::Maintenance => "leave before its maintenance",
+                    DrainCause::OnDemandFloor => "move to On-Demand",
+                    DrainCause::Underused => "be consolidated",
+                    _ => "be removed",
                 };
                 write!(f, "cannot {wanted}: {blocker}")
             }
             WaitReason::OverLimit { limit } => write!(f, "above a limit and draining back: {limit}"),
-            WaitReason::KubernetesUnknown => f.write_str("Kubernetes is not answering, so nothing is removed and only lost nodes are replaced"),
-        }
-    }
-}
-
-impl fmt::Display for Limit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Limit::GroupCap { group, cap, charged } => {
-                write!(f, "group {group} has {charged} against its cap of {}", cap.0)
+            WaitReason::KubernetesUnknown => {
+                f.write_str("Kubernetes is not answering, so nothing is removed and only lost nodes are replaced")
             }
-            Limit::TotalCap { cap, charged } => write!(f, "the cluster has {charged} against its cap of {}", cap.0),
-            Limit::MaxSize { group, max_size } => write!(f, "group {group} may have {}", counted(*max_size, "node")),
-            Limit::FallbackMaxSize { group, max_size } => {
-                write!(f, "group {group} may have {}", counted(*max_size, "On-Demand node"))
-            }
-        }
-    }
-}
-
-impl fmt::Display for Blocker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Blocker::Protected { pod, by } => write!(f, "{pod} is protected by {by}"),
-            Blocker::NoController { pod } => write!(f, "nothing would create {pod} again"),
-            Blocker::Budget { budget } => write!(f, "the disruption budget {budget} allows no eviction now"),
-            Blocker::SiblingsStarting { pod } => write!(f, "other replicas of {pod} are not Ready yet"),
-            Blocker::FitsNowhereElse { pod } => write!(f, "{pod} has nowhere else to run"),
-            Blocker::OthersWaiting => f.write_str("other pods wait at a limit and would take its replacement"),
-            Blocker::NoRoom { limit: limit @ (Limit::GroupCap { .. } | Limit::TotalCap { .. }) } => {
-                write!(f, "{limit}, and gpu_policy_surge leaves no room for the replacement")
-            }
-            Blocker::NoRoom { limit } => write!(f, "{limit}, and one more as a replacement"),
-            Blocker::Resting { until } => write!(f, "it waits until {until} to try"),
         }
     }
 }

@@ -193,6 +193,11 @@ pub(super) fn whole<T: TryFrom<i64>>(least: i64, most: i64) -> impl Fn(&Value) -
     }
 }
 
+pub(super) fn dollars(value: &Value) -> Reading<f64> {
+    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
+    number.filter(|usd| (0.0..=1e6).contains(usd)).ok_or_else(|| expected("dollars as a number, such as 12.50", value))
+}
+
 pub(super) fn duration(value: &Value) -> Reading<Duration> {
     parse_span(&text(value).map_err(|_| expected("a duration such as 90s, 10m or 2h", value))?)
 }

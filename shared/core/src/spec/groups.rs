@@ -126,21 +126,31 @@ impl GroupReader<'_> {
             fallback_after: fields.get("fallback_after", duration).unwrap_or(base.fallback_after),
             on_demand_floor: fields.get("on_demand_floor", size).unwrap_or(base.on_demand_floor),
             drain_before: fields.get("drain_before", duration).unwrap_or(base.drain_before),
-            return_after: fields.get("return_after", duration).unwrap_or(base.return_after),
+            return_after: fields.get("return_after", duration),
             scale_down_after: fields.get("scale_down_after", duration).unwrap_or(base.scale_down_after),
+            downtime_cost: fields.get("downtime_cost", whole(0, 1000)).unwrap_or(base.downtime_cost),
+            preemptible: fields.get("preemptible", flag).unwrap_or(base.preemptible),
+            consolidate: fields.get("consolidate", flag).unwrap_or(base.consolidate),
+            gang_timeout: fields.get("gang_timeout", duration).unwrap_or(base.gang_timeout),
+            gpu_time_slices: fields.get("gpu_time_slices", whole(1, 64)).unwrap_or(base.gpu_time_slices),
             ..base
         };
         at_most(fields, "labels", group.labels.len(), MAX_LABELS);
         at_most(fields, "taints", group.taints.len(), MAX_TAINTS);
         at_most(fields, "zones", group.zones.len(), MAX_ZONES);
-        for (key, span) in [("return_after", group.return_after), ("scale_down_after", group.scale_down_after)] {
-            if span < seconds(10) {
+        let waits = [
+            ("return_after", group.return_after),
+            ("scale_down_after", Some(group.scale_down_after)),
+            ("gang_timeout", Some(group.gang_timeout)),
+        ];
+        for (key, span) in waits {
+            if span.is_some_and(|span| span < seconds(10)) {
                 fields.error(key, "must be at least 10s");
             }
         }
-        if group.on_demand_floor > group.max_size {
-            fields
-                .error("on_demand_floor", format!("{} is above max_size ({})", group.on_demand_floor, group.max_size));
+        let sizes = [("max_size", group.max_size), ("fallback_max_size", group.fallback_max_size)];
+        if let Some((key, size)) = sizes.into_iter().find(|(_, size)| group.on_demand_floor > *size) {
+            fields.error("on_demand_floor", format!("{} is above {key} ({size})", group.on_demand_floor));
         }
         group
     }

@@ -2,6 +2,7 @@
 //!
 //! A `Spec` serialises to the keys that users write, so its JSON is itself a valid spec.
 
+mod alarms;
 mod cluster;
 mod deployment;
 mod fields;
@@ -14,6 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
+pub use alarms::AlarmEffect;
 pub use cluster::{Addon, ClusterSettings};
 pub use deployment::{Built, Ceilings};
 pub use parse::{Verdict, instance_types_named, parse, parse_with};
@@ -21,8 +23,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::kubernetes::{Labels, Taint};
 use crate::names::CPU_GROUP;
-use crate::time::{minutes, span};
-use crate::units::{CapacityType, GpuCount};
+use crate::time::{minutes, optional_span, span};
+use crate::units::{CapacityType, GpuCount, Rate};
 
 /// EKS's default quota of nodes in one managed node group.
 pub const MAX_GROUP_SIZE: u32 = 450;
@@ -42,6 +44,11 @@ pub struct Spec {
     pub gpu_policy_mode: PolicyMode,
     pub gpu_policy_surge: GpuCount,
     pub blocked_instance_types: Vec<String>,
+    /// Dollars.
+    #[serde(default)]
+    pub max_hourly_cost: Option<f64>,
+    #[serde(default)]
+    pub alarms: BTreeMap<String, AlarmEffect>,
     pub interruption_handling: InterruptionHandling,
     pub pod_watch: bool,
     pub enable_gpu_nodes: bool,
@@ -86,13 +93,14 @@ pub enum InterruptionHandling {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Group {
     pub instance_types: Vec<String>,
     pub min_size: u32,
     pub desired_size: u32,
     pub max_size: u32,
     pub capacity_type: CapacityType,
-    #[serde(default = "gpu_disk_gib")]
+
     pub disk_size: u32,
     pub labels: Labels,
     pub taints: Vec<Taint>,
@@ -106,14 +114,25 @@ pub struct Group {
     pub on_demand_floor: u32,
     #[serde(with = "span")]
     pub drain_before: Duration,
-    #[serde(with = "span")]
-    pub return_after: Duration,
+    /// How long Spot must have lasted before a return. Learnt, unless it is set.
+    #[serde(with = "optional_span")]
+    pub return_after: Option<Duration>,
     #[serde(with = "span")]
     pub scale_down_after: Duration,
+    /// What an hour of a pod's downtime is worth, in hours of its node at the On-Demand price.
+    pub downtime_cost: u32,
+    pub preemptible: bool,
+    pub consolidate: bool,
+    #[serde(with = "span")]
+    pub gang_timeout: Duration,
+    pub gpu_time_slices: u32,
 }
 
-fn gpu_disk_gib() -> u32 {
-    GPU_DISK_GIB
+/// For keys that a stored spec lacks.
+impl Default for Group {
+    fn default() -> Group {
+        Group::with_defaults(Vec::new(), CapacityType::Spot, Sizes { min: 0, desired: 0, max: 0 })
+    }
 }
 
 impl Group {
@@ -135,8 +154,13 @@ impl Group {
             fallback_after: Duration::ZERO,
             on_demand_floor: 0,
             drain_before: minutes(2),
-            return_after: minutes(15),
+            return_after: None,
             scale_down_after: minutes(5),
+            downtime_cost: 10,
+            preemptible: false,
+            consolidate: true,
+            gang_timeout: minutes(10),
+            gpu_time_slices: 1,
         }
     }
 
@@ -146,7 +170,8 @@ impl Group {
 
     /// Each kind of capacity that the group may buy, with its instance types.
     pub fn offers(&self) -> impl Iterator<Item = (CapacityType, &[String])> {
-        let fallback = self.falls_back().then_some((CapacityType::OnDemand, self.fallback_instance_types.as_slice()));
+        let has_stand_ins = self.falls_back() || (self.capacity_type == CapacityType::Spot && self.on_demand_floor > 0);
+        let fallback = has_stand_ins.then_some((CapacityType::OnDemand, self.fallback_instance_types.as_slice()));
         std::iter::once((self.capacity_type, self.instance_types.as_slice())).chain(fallback)
     }
 }
@@ -177,6 +202,10 @@ impl Spec {
             (CPU_GROUP.to_owned(), Group { disk_size: CPU_DISK_GIB, ..group })
         });
         self.gpu_worker_groups.clone().into_iter().chain(cpu).collect()
+    }
+
+    pub fn cost_cap(&self) -> Option<Rate> {
+        self.max_hourly_cost.map(Rate::of_usd)
     }
 
     pub fn instance_types(&self) -> Vec<String> {

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::fields::{Fields, Findings, choice, flag, text, text_like, whole};
+use super::fields::{Fields, Findings, choice, dollars, flag, text, text_like, whole};
 use super::groups::{GroupReader, at_most};
-use super::{Finding, InterruptionHandling, Lifecycle, PolicyMode, Spec, cluster, policy, syntax};
+use super::{Finding, InterruptionHandling, Lifecycle, PolicyMode, Spec, alarms, cluster, policy, syntax};
 use crate::catalog::Catalog;
 use crate::names::is_cluster_name;
 use crate::units::GpuCount;
@@ -88,11 +88,6 @@ fn read(fields: &Fields, catalog: &Catalog) -> Spec {
     let gpu_policy_mode = fields.get("gpu_policy_mode", choice(&MODES)).unwrap_or(PolicyMode::Runtime);
     let implied = STRICT_BLOCKS.into_iter().filter(|_| gpu_policy_mode == PolicyMode::Strict).map(str::to_owned);
     let groups = GroupReader { blocked: &blocked.iter().cloned().chain(implied).collect::<Vec<_>>(), catalog };
-    // Passing over a spending limit with a warning would cost real money.
-    if fields.has("max_hourly_cost") {
-        fields
-            .error("max_hourly_cost", "is not enforced by this release; limit spending with the GPU caps and max_size");
-    }
 
     let spec = Spec {
         cluster_name: fields
@@ -110,6 +105,8 @@ fn read(fields: &Fields, catalog: &Catalog) -> Spec {
         gpu_policy_max_total: gpus("gpu_policy_max_total", 24),
         gpu_policy_mode,
         gpu_policy_surge: gpus("gpu_policy_surge", 0),
+        max_hourly_cost: fields.get("max_hourly_cost", dollars),
+        alarms: alarms::read(fields),
         interruption_handling: fields
             .get("interruption_handling", choice(&HANDLINGS))
             .unwrap_or(InterruptionHandling::Shared),

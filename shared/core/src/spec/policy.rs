@@ -1,8 +1,8 @@
-//! Judges a well-formed spec as a whole: against its caps, and against what this release can do.
+//! Judges a well-formed spec as a whole: against its caps, and for keys that contradict each other.
 
 use serde_json::{Map, Value};
 
-use super::fields::{Fields, Findings};
+use super::fields::{Fields, Findings, suggestion};
 use super::{Group, InterruptionHandling, PolicyMode, Spec, cluster};
 use crate::catalog::Catalog;
 use crate::layout;
@@ -22,6 +22,7 @@ pub(super) fn review(spec: &Spec, catalog: &Catalog, findings: &Findings) {
         );
     }
     review_support(spec, findings);
+    review_alarms(spec, findings);
     let pools = layout::most_pools(spec, catalog);
     if pools > DEFAULT_NODE_GROUP_QUOTA {
         findings.warn(
@@ -83,7 +84,6 @@ fn review_caps(spec: &Spec, catalog: &Catalog, findings: &Findings) {
 }
 
 fn review_support(spec: &Spec, findings: &Findings) {
-    const INERT: &str = "has no effect in this release";
     if spec.create_cluster {
         if spec.cluster.enable_oidc_thumbprint_management {
             findings.warn(
@@ -99,18 +99,9 @@ fn review_support(spec: &Spec, findings: &Findings) {
             findings.warn(&key, "has no effect on an adopted cluster");
         }
     }
-    if spec.pod_watch {
-        findings.warn("pod_watch", INERT);
-    }
     let exclusive = spec.interruption_handling == InterruptionHandling::Exclusive;
-    if exclusive {
-        findings.warn("interruption_handling", format!("exclusive {INERT}"));
-    }
     for (name, group) in &spec.gpu_worker_groups {
         let path = |key: &str| format!("gpu_worker_groups.{name}.{key}");
-        if group.on_demand_floor > 0 {
-            findings.warn(&path("on_demand_floor"), INERT);
-        }
         if group.drain_before > minutes(2) {
             findings.error(&path("drain_before"), "cannot be above 120s, which is all the notice that Spot gives");
         } else if group.drain_before < minutes(2) && !exclusive {
@@ -118,8 +109,23 @@ fn review_support(spec: &Spec, findings: &Findings) {
                 &path("drain_before"),
                 "under 120s needs interruption_handling: exclusive, or EKS drains at the notice anyway",
             );
-        } else if group.drain_before < minutes(2) {
-            findings.warn(&path("drain_before"), INERT);
+        }
+    }
+}
+
+fn review_alarms(spec: &Spec, findings: &Findings) {
+    let groups = spec.groups();
+    for (alarm, effect) in &spec.alarms {
+        for (name, &nodes) in &effect.keep_warm {
+            let path = format!("alarms.{alarm}.keep_warm.{name}");
+            match groups.get(name) {
+                None => findings
+                    .error(&path, format!("no such group{}", suggestion(name, groups.keys().map(String::as_str)))),
+                Some(group) if nodes > group.max_size => {
+                    findings.error(&path, format!("{nodes} is above the group's max_size ({})", group.max_size));
+                }
+                Some(_) => {}
+            }
         }
     }
 }

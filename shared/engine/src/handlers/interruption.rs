@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use spotfall_core::names::POOL_TAG;
-use spotfall_core::snapshot::Notice;
+use spotfall_core::snapshot::{Advice, Notice};
 use spotfall_core::time::Timestamp;
 use spotfall_core::units::InstanceId;
 
@@ -10,7 +10,7 @@ use super::{handle_each, pass_over, wake};
 use crate::events::Event;
 use crate::ports::{AutoScaling, Ec2, Queue, RunningInstance, Table};
 use crate::store::Store;
-use crate::{Context, Outcome};
+use crate::{Context, Outcome, Tags};
 
 pub struct Interruption<'a> {
     pub context: Context<'a>,
@@ -25,6 +25,7 @@ impl Interruption<'_> {
     }
 
     async fn handle_event(&self, event: Event) -> Outcome<()> {
+        let now = self.context.clock.now();
         let tags = match &event {
             Event::SpotNotice { instance, issued_at } => match self.find(instance).await? {
                 Some(found) => {
@@ -33,9 +34,15 @@ impl Interruption<'_> {
                 }
                 None => None,
             },
-            Event::RebalanceRecommendation { instance }
-            | Event::InstanceStateChange { instance }
-            | Event::ScheduledMaintenance { instance } => self.find(instance).await?.map(|found| found.tags),
+            Event::RebalanceRecommendation { instance, issued_at } => {
+                let since = issued_at.unwrap_or(now).min(now);
+                self.store_advice(instance, "risk", Some(Advice::AtRisk { since })).await?
+            }
+            Event::ScheduledMaintenance { instance, starts_at } => {
+                self.store_advice(instance, "maintenance", starts_at.map(|starts_at| Advice::Maintenance { starts_at }))
+                    .await?
+            }
+            Event::InstanceStateChange { instance } => self.find(instance).await?.map(|found| found.tags),
             Event::LaunchFailure { scaling_group } => {
                 self.auto_scaling.groups(std::slice::from_ref(scaling_group)).await?.pop().map(|group| group.tags)
             }
@@ -51,6 +58,15 @@ impl Interruption<'_> {
     async fn find(&self, id: &InstanceId) -> Outcome<Option<RunningInstance>> {
         // EC2 reads `*` and `?` in a filter as wildcards.
         Ok(self.ec2.instances(std::slice::from_ref(id)).await?.into_iter().find(|found| found.id == *id))
+    }
+
+    /// Returns the instance's tags.
+    async fn store_advice(&self, id: &InstanceId, topic: &str, advice: Option<Advice>) -> Outcome<Option<Tags>> {
+        let Some(found) = self.find(id).await? else { return Ok(None) };
+        if let Some(cluster) = self.context.deployment.cluster_of(&found.tags) {
+            Store { table: self.table, cluster }.set_advice(id, topic, advice, self.context.clock.now()).await?;
+        }
+        Ok(Some(found.tags))
     }
 
     async fn store_notice(&self, instance: &RunningInstance, issued_at: Timestamp) -> Outcome<()> {

@@ -2,12 +2,14 @@
 
 mod interruption;
 mod pending_pods;
+mod pod_watch;
 mod spec_change;
 
 use std::time::Duration;
 
 pub use interruption::Interruption;
 pub use pending_pods::PendingPods;
+pub use pod_watch::PodWatch;
 use serde_json::{Value, json};
 pub use spec_change::SpecChange;
 use spotfall_core::time::minutes;

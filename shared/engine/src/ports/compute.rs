@@ -15,6 +15,8 @@ pub trait AutoScaling {
     async fn groups(&self, names: &[String]) -> Outcome<Vec<ScalingGroup>>;
     async fn recent_failures(&self, group: &str) -> Outcome<Vec<LaunchFailure>>;
     async fn change(&self, group: &str, change: &PoolChange) -> Outcome<()>;
+    /// Turns Capacity Rebalancing on or off.
+    async fn set_rebalancing(&self, group: &str, on: bool) -> Outcome<()>;
     async fn add_tags(&self, group: &str, tags: &Tags) -> Outcome<()>;
     async fn remove_tags(&self, group: &str, keys: &[String]) -> Outcome<()>;
 }

@@ -1,10 +1,15 @@
 //! A cluster's API server.
 
+use std::time::Duration;
+
 use async_trait::async_trait;
+use futures::stream::LocalBoxStream;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use spotfall_core::action::PodRef;
+use spotfall_core::announce::Announcement;
 use spotfall_core::kubernetes::{ClusterView, Requirements};
+use spotfall_core::time::Timestamp;
 
 use crate::Outcome;
 
@@ -55,6 +60,11 @@ pub trait Kubernetes {
     async fn view(&self) -> Outcome<ClusterView>;
     async fn set_cordon(&self, node: &str, cordoned: bool) -> Outcome<()>;
     async fn evict(&self, pod: &PodRef) -> Outcome<Eviction>;
+    /// With its grace period, and whatever its budget says. A pod that has gone is no fault.
+    async fn delete_pod(&self, pod: &PodRef) -> Outcome<()>;
+    async fn announce(&self, announcement: &Announcement, now: Timestamp) -> Outcome<()>;
+    /// The uids of pods that the scheduler has refused, and of those that it refuses during `span`.
+    async fn watch_unschedulable(&self, span: Duration) -> Outcome<LocalBoxStream<'_, Outcome<String>>>;
     async fn daemon_sets(&self) -> Outcome<Vec<DaemonSet>>;
     /// Those that have replicas.
     async fn deployments(&self) -> Outcome<Vec<Deployment>>;

@@ -1,10 +1,12 @@
 //! The outside world, as the engine needs it. A port translates; it does not decide.
 
+mod alarms;
 mod compute;
 mod control_plane;
 mod kubernetes;
 mod storage;
 
+pub use alarms::Alarms;
 pub use compute::{AutoScaling, Ec2, LaunchTemplate, Prices, RunningInstance, Subnet};
 pub use control_plane::{
     Access, AddonRequest, AddonStatus, Cluster, ClusterChange, ClusterConfig, Eks, InstalledAddon, NewCluster,

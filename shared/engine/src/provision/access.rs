@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use spotfall_core::pool::Pool;
 
+use super::rbac::{self, POD_WATCH_GROUP, RECONCILE_GROUP};
 use super::report::Step;
-use super::{Halt, RECONCILE_GROUP, Run, manifests};
+use super::{Halt, Run, device_plugin};
 use crate::Outcome;
-use crate::ports::{Access, Cluster, Endpoint};
+use crate::ports::{Access, Cluster, Deployment, Endpoint};
 
 impl Run<'_> {
     pub(super) async fn prepare_access(
@@ -21,7 +22,7 @@ impl Run<'_> {
         eks.grant(self.store.cluster, &settings.provision_role, &Access::ClusterAdmin, &self.tags).await?;
         eks.grant(self.store.cluster, &settings.reconcile_role, &Access::Group(RECONCILE_GROUP.to_owned()), &self.tags)
             .await?;
-        let admitted = self.admit_administrators().await;
+        let admitted = self.admit_pod_watch().await.and(self.admit_administrators().await);
         self.report.note(Step::Access, admitted.map_err(Halt::from));
 
         let explain = |fault| Halt::of_kubernetes(fault, cluster.config.public_endpoint);
@@ -29,18 +30,34 @@ impl Run<'_> {
         let (daemon_sets, deployments) =
             futures::try_join!(kubernetes.daemon_sets(), kubernetes.deployments()).map_err(explain)?;
         self.record(|inventory| inventory.installed = true).await?;
-        let plugin = manifests::device_plugin(&daemon_sets, pools, &settings.device_plugin_image);
-        for manifest in manifests::reconcile_rbac().iter().chain(&plugin) {
-            kubernetes.apply(manifest).await.map_err(explain)?;
+        let mut retiring = self.inventory.value.pools.clone();
+        retiring.retain(|old| pools.iter().all(|pool| pool.name != old.name));
+        let plugins = device_plugin::wanted(&daemon_sets, pools, &retiring, &settings.device_plugin_image);
+        let for_pod_watch = rbac::for_pod_watch().into_iter().filter(|_| self.spec.pod_watch);
+        for manifest in rbac::for_reconcile().into_iter().chain(for_pod_watch).chain(plugins.clone()) {
+            kubernetes.apply(&manifest).await.map_err(explain)?;
         }
-        self.report.warnings.extend(deployments.iter().filter_map(manifests::rival_warning));
+        for manifest in device_plugin::unwanted(&daemon_sets, &plugins) {
+            kubernetes.delete(&manifest).await.map_err(explain)?;
+        }
+        self.report.warnings.extend(device_plugin::slicing_warning(&daemon_sets, pools));
+        self.report.warnings.extend(deployments.iter().filter_map(rival_warning));
         Ok(())
+    }
+
+    async fn admit_pod_watch(&self) -> Outcome<()> {
+        let (eks, cluster, role) = (self.ports.eks, self.store.cluster, &self.ports.settings.pod_watch_role);
+        if self.spec.pod_watch {
+            eks.grant(cluster, role, &Access::Group(POD_WATCH_GROUP.to_owned()), &self.tags).await
+        } else {
+            eks.revoke(cluster, role, &self.ports.context.deployment.tags_for(cluster)).await
+        }
     }
 
     /// Never on an adopted cluster, where writing a spec would otherwise be a way to become its administrator.
     async fn admit_administrators(&mut self) -> Outcome<()> {
         let (eks, settings, deployment) = (self.ports.eks, self.ports.settings, self.ports.context.deployment);
-        let is_a_function = |arn: &&String| [&settings.provision_role, &settings.reconcile_role].contains(arn);
+        let is_a_function = |arn: &&String| settings.roles().contains(arn);
         let wanted: BTreeSet<_> = self
             .spec
             .cluster
@@ -59,4 +76,14 @@ impl Run<'_> {
         }
         outcome
     }
+}
+
+fn rival_warning(deployment: &Deployment) -> Option<String> {
+    let rival = ["karpenter", "cluster-autoscaler"]
+        .into_iter()
+        .find(|rival| deployment.images.iter().any(|image| image.contains(rival)))?;
+    let (namespace, name) = (&deployment.namespace, &deployment.name);
+    Some(format!(
+        "{namespace}/{name} runs {rival}, which may also buy nodes for the same pods, outside Spotfall's caps; keep its nodes from matching them"
+    ))
 }

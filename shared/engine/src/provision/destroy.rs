@@ -3,7 +3,7 @@
 use spotfall_core::foundation::Surroundings;
 use spotfall_core::spec::Finding;
 
-use super::{Halt, Run, manifests};
+use super::{Halt, Run, device_plugin, rbac};
 use crate::ports::{Access, Cluster, NodeGroupStatus, StackState};
 use crate::store::Inventory;
 
@@ -84,15 +84,14 @@ impl Run<'_> {
             let explain = |fault| Halt::of_kubernetes(fault, cluster.config.public_endpoint);
             eks.grant(self.store.cluster, &settings.provision_role, &Access::ClusterAdmin, &self.tags).await?;
             let kubernetes = self.ports.kubernetes.connect(self.store.cluster, endpoint).await.map_err(explain)?;
-            for manifest in manifests::all_installed() {
+            let plugins = device_plugin::unwanted(&kubernetes.daemon_sets().await.map_err(explain)?, &[]);
+            for manifest in plugins.into_iter().chain(rbac::for_pod_watch()).chain(rbac::for_reconcile()) {
                 kubernetes.delete(&manifest).await.map_err(explain)?;
             }
         }
         self.record(|inventory| (inventory.endpoint, inventory.installed) = (None, false)).await?;
         let marks = self.ports.context.deployment.tags_for(self.store.cluster);
-        for role in
-            [&settings.reconcile_role, &settings.provision_role].into_iter().filter(|_| cluster.takes_access_entries)
-        {
+        for role in settings.roles().into_iter().filter(|_| cluster.takes_access_entries) {
             eks.revoke(self.store.cluster, role, &marks).await?;
         }
         Ok(())

@@ -4,18 +4,20 @@ mod access;
 mod addons;
 mod cluster;
 mod destroy;
+mod device_plugin;
 mod foundation;
 mod halt;
-mod manifests;
+
 mod pools;
 mod preflight;
+mod rbac;
 mod report;
 
 use std::time::Duration;
 
 use aws_lambda_events::sqs::SqsBatchResponse;
 pub use halt::Halt;
-pub use manifests::RECONCILE_GROUP;
+
 use serde_json::Value;
 use spotfall_core::foundation::{NODE_ROLE, NODE_SECURITY_GROUP};
 use spotfall_core::layout;
@@ -41,8 +43,16 @@ const RETRY_FAILED_UPDATE: Duration = minutes(15);
 pub struct Settings {
     pub provision_role: String,
     pub reconcile_role: String,
+    pub pod_watch_role: String,
     pub permissions_boundary: String,
     pub device_plugin_image: String,
+}
+
+impl Settings {
+    /// The functions' own, with the one that lets the others in last.
+    fn roles(&self) -> [&String; 3] {
+        [&self.pod_watch_role, &self.reconcile_role, &self.provision_role]
+    }
 }
 
 pub struct Provision<'a> {

@@ -7,7 +7,7 @@ use spotfall_core::layout::{self, Ground, Site};
 use spotfall_core::names::{GROUP_TAG, POOL_PREFIX, POOL_TAG, ZONE_TAG, fingerprint};
 use spotfall_core::pool::{Pool, PoolState};
 use spotfall_core::snapshot::ScalingGroup;
-use spotfall_core::spec::MAX_GROUP_SIZE;
+use spotfall_core::spec::{InterruptionHandling, MAX_GROUP_SIZE};
 use spotfall_core::time::minutes;
 use spotfall_core::units::{PoolName, count};
 
@@ -113,7 +113,12 @@ impl Run<'_> {
                 Ok(false) => {}
                 Err(fault) => halts.push(fault.into()),
             }
-            pools.push(Pool { scaling_group: found.and_then(|found| found.node_group.scaling_group.clone()), ..pool });
+            let node_group = found.map(|found| found.node_group);
+            pools.push(Pool {
+                scaling_group: node_group.and_then(|group| group.scaling_group.clone()),
+                updating: node_group.is_some_and(|group| group.status == NodeGroupStatus::Updating),
+                ..pool
+            });
         }
         let retiring = pools.len() - needed;
         let size = |pool: &Pool| {
@@ -154,6 +159,7 @@ impl Run<'_> {
             labels: node_group.labels.clone(),
             taints: node_group.taints.clone(),
             scaling_group: node_group.scaling_group.clone(),
+            updating: node_group.status == Updating,
             ..self.in_state(wanted, state)
         }
     }
@@ -190,12 +196,13 @@ impl Run<'_> {
         }
         let as_set = |pool: &Pool| pool.taints.iter().cloned().collect::<BTreeSet<_>>();
         if wanted.labels != current.labels || as_set(wanted) != as_set(current) {
-            if node_group.status != NodeGroupStatus::Updating {
+            if !current.updating {
                 eks.relabel_node_group(cluster, node_group, &wanted.labels, &wanted.taints).await?;
             }
             return busy;
         }
-        Ok(())
+        // Passes spare a pool that is being updated, so they need to learn soon that it is over.
+        if current.updating { busy } else { Ok(()) }
     }
 
     async fn create(&self, pool: &Pool, nodes: &NodeSetup) -> Result<(), Halt> {
@@ -233,6 +240,10 @@ impl Run<'_> {
         wanted.retain(|key, _| !key.starts_with(AUTOSCALER_TAG_PREFIX));
         if lacks(&scaling.tags, &wanted) {
             self.ports.auto_scaling.add_tags(&scaling.name, &wanted).await?;
+        }
+        let shared = self.spec.interruption_handling == InterruptionHandling::Shared;
+        if pool.is_spot() && scaling.rebalances != shared {
+            self.ports.auto_scaling.set_rebalancing(&scaling.name, shared).await?;
         }
         let discovery: Vec<_> =
             scaling.tags.keys().filter(|key| key.starts_with(AUTOSCALER_TAG_PREFIX)).cloned().collect();

@@ -155,6 +155,9 @@ impl Run<'_> {
             let listed = || lookup(&found.name)?.on_demand_usd;
             found.on_demand_usd = prices.on_demand.get(&found.name).copied().or_else(listed);
         }
+        for (name, zone) in &mut network {
+            zone.spot_prices = prices.spot.get(name).cloned().unwrap_or_default();
+        }
         let version = self.check_version(cluster).await?;
         Ok(Site {
             vpc_id,

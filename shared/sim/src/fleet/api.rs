@@ -4,7 +4,7 @@ use spotfall_core::action::PoolChange;
 use spotfall_core::catalog::InstanceType;
 use spotfall_core::kubernetes::{Labels, Taint};
 use spotfall_core::snapshot::{self, InstanceState, LaunchFailure, ScalingGroup};
-use spotfall_core::units::{InstanceId, PoolName};
+use spotfall_core::units::{CapacityType, InstanceId, PoolName};
 use spotfall_engine::ports::{LaunchTemplate, NewNodeGroup, NodeGroup, NodeGroupStatus, RunningInstance, Subnet};
 use spotfall_engine::{Fault, FaultKind, Outcome, Tags};
 
@@ -32,6 +32,7 @@ impl Fleet {
                 desired: group.desired,
                 instances: instances.collect(),
                 launches_suspended: group.launches_suspended,
+                rebalances: group.rebalances,
                 failures: Vec::new(),
             })
         };
@@ -84,6 +85,11 @@ impl Fleet {
         Ok(())
     }
 
+    pub fn set_rebalancing(&mut self, scaling_group: &str, on: bool) -> Outcome<()> {
+        self.scaled_by(scaling_group)?.rebalances = on;
+        Ok(())
+    }
+
     pub fn retag_scaling_group(&mut self, scaling_group: &str, add: &Tags, remove: &[String]) -> Outcome<()> {
         let tags = &mut self.scaled_by(scaling_group)?.scaling_tags;
         tags.extend(add.clone());
@@ -123,12 +129,15 @@ impl Fleet {
             .collect()
     }
 
-    /// A third of On-Demand, in every zone.
     pub fn spot_prices(&self, names: &[String]) -> Vec<(String, String, f64)> {
         let types = self.instance_types(names);
         self.weather
             .zones()
-            .flat_map(|zone| types.iter().map(|found| (zone.clone(), found.name.clone(), found.hourly_usd() / 3.0)))
+            .flat_map(|zone| {
+                types
+                    .iter()
+                    .map(|found| (zone.clone(), found.name.clone(), self.price(found, CapacityType::Spot, zone)))
+            })
             .collect()
     }
 
@@ -189,6 +198,7 @@ impl Fleet {
             max_size: new.max_size,
             scaling_tags: given_by_eks.into(),
             launches_suspended: false,
+            rebalances: new.capacity_type == CapacityType::Spot,
             failures: Vec::new(),
             next_attempt: None,
             change_ends: Some(self.now + self.behaviour.node_group_change),
@@ -218,7 +228,7 @@ impl Fleet {
         Ok(())
     }
 
-    fn start_change(&mut self, name: &PoolName, status: NodeGroupStatus) -> Outcome<&mut Group> {
+    pub fn start_change(&mut self, name: &PoolName, status: NodeGroupStatus) -> Outcome<&mut Group> {
         match self.groups.get_mut(name) {
             None => refusal(FaultKind::NotFound, format!("no node group is named {name}")),
             Some(group) if group.change_ends.is_some() => {

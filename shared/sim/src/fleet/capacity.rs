@@ -13,10 +13,11 @@ impl Fleet {
     pub fn advance(&mut self, now: Timestamp) {
         self.now = now;
         self.give_notices();
+        self.end_by_aws();
         self.advance_control_plane();
         self.finish_node_group_changes();
         let unsettled = |(name, group): (&PoolName, &Group)| {
-            (group.next_attempt.is_some() || self.filled(name) != group.desired).then(|| name.clone())
+            (group.next_attempt.is_some() || self.filled(group) != group.desired).then(|| name.clone())
         };
         for pool in self.groups.iter().filter_map(unsettled).collect::<Vec<_>>() {
             self.scale(&pool);
@@ -44,7 +45,7 @@ impl Fleet {
         ];
         let groups = self.groups.values().flat_map(|group| [group.next_attempt, group.change_ends]);
         let instances = self.running.iter().flat_map(|instance| {
-            [Some(instance.joins_at), Some(instance.ready_at), instance.ends.map(|(time, _)| time)]
+            [Some(instance.joins_at), Some(instance.ready_at), instance.retires_at, instance.ends.map(|(time, _)| time)]
         });
         let reports = self.unreported.iter().map(|(time, _)| Some(*time));
         weather
@@ -108,21 +109,54 @@ impl Fleet {
         });
     }
 
-    fn filled(&self, pool: &PoolName) -> u32 {
-        count(self.running.iter().filter(|instance| instance.fills_a_slot() && instance.pool == *pool))
+    fn filled(&self, group: &Group) -> u32 {
+        count(self.running.iter().filter(|instance| instance.fills_a_slot(group)))
+    }
+
+    fn end_by_aws(&mut self) {
+        for index in 0..self.running.len() {
+            let instance = &self.running[index];
+            let is_replaced = |group: &Group| {
+                let ready = self.running.iter().filter(|other| other.fills_a_slot(group) && other.ready_at <= self.now);
+                group.rebalances && count(ready) >= group.desired
+            };
+            let ending = match instance.retires_at {
+                _ if instance.ends.is_some() => continue,
+                Some(time) if time <= self.now => Ending::Retired,
+                _ if instance.at_risk && self.groups.get(&instance.pool).is_some_and(is_replaced) => Ending::Rebalanced,
+                _ => continue,
+            };
+            self.running[index].ends = Some((self.now, ending));
+        }
+    }
+
+    /// How many more of the group's instances the account's vCPU quota allows, and how EC2 words its refusal.
+    fn quota(&self, group: &Group) -> (u32, &'static str) {
+        let capacity_type = group.node_group.capacity_type;
+        let alike = self.running.iter().filter(|instance| instance.capacity_type == capacity_type);
+        let used: u32 =
+            alike.filter_map(|instance| self.catalog.get(&instance.instance_type)).map(|found| found.vcpus).sum();
+        let (quota, refusal) = match capacity_type {
+            CapacityType::Spot => {
+                (self.behaviour.spot_vcpu_quota, "MaxSpotInstanceCountExceeded - Max spot instance count exceeded.")
+            }
+            CapacityType::OnDemand => (
+                self.behaviour.on_demand_vcpu_quota,
+                "VcpuLimitExceeded - The request is above the current vCPU limit.",
+            ),
+        };
+        (quota.saturating_sub(used) / group.instance_type.vcpus, refusal)
     }
 
     fn scale(&mut self, pool: &PoolName) {
-        let (now, filled) = (self.now, self.filled(pool));
+        let (now, filled) = (self.now, self.groups.get(pool).map_or(0, |group| self.filled(group)));
         let Some(group) = self.groups.get_mut(pool) else { return };
         let desired = group.desired;
         if filled >= desired || group.launches_suspended {
             group.next_attempt = None;
             // Oldest first, which is the worst choice for the jobs on them, and with no drain.
-            let victims = self
-                .running
-                .iter_mut()
-                .filter(|instance| instance.fills_a_slot() && instance.pool == *pool && !instance.protected);
+            let victims =
+                self.running.iter_mut().filter(|instance| instance.fills_a_slot(group) && !instance.protected);
             for victim in victims.take(filled.saturating_sub(desired) as usize) {
                 victim.ends = Some((now + self.behaviour.terminating_wait, Ending::ScaledIn));
             }
@@ -141,6 +175,10 @@ impl Fleet {
             CapacityType::OnDemand if !self.behaviour.on_demand_available => 0,
             _ => wanted,
         };
+        let (allowed, over_quota) = self.quota(group);
+        let message =
+            if allowed < wanted.min(room) { over_quota.to_owned() } else { self.behaviour.refusal_text.clone() };
+        let room = room.min(allowed);
         for _ in 0..wanted.min(room) {
             self.launch(pool);
         }
@@ -154,9 +192,7 @@ impl Fleet {
         }
         if refused {
             let shows_at = self.now + self.behaviour.refusal_delay;
-            group
-                .failures
-                .insert(0, (shows_at, LaunchFailure { at: self.now, message: self.behaviour.refusal_text.clone() }));
+            group.failures.insert(0, (shows_at, LaunchFailure { at: self.now, message }));
             group.failures.truncate(FAILURES_KEPT);
             self.unreported.extend(group.node_group.scaling_group.clone().map(|name| (shows_at, name)));
         }

@@ -3,89 +3,27 @@
 //! The simulator calls this model directly, and the local stack serves it over HTTP.
 
 mod api;
+mod behaviour;
 mod capacity;
 pub mod control_plane;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use spotfall_core::catalog::{Architecture, Catalog, InstanceType};
 use spotfall_core::kubernetes::{Labels, Resources, Taint};
-use spotfall_core::names::{INSTANCE_TYPE_LABEL, MANAGED_BY_TAG, ZONE_LABEL};
+use spotfall_core::names::{EBS_ZONE_LABEL, HOSTNAME_LABEL, INSTANCE_TYPE_LABEL, MANAGED_BY_TAG, ZONE_LABEL};
 use spotfall_core::snapshot::LaunchFailure;
-use spotfall_core::time::{Timestamp, seconds, span};
+use spotfall_core::time::Timestamp;
 use spotfall_core::units::{CapacityType, GpuCount, InstanceId, PoolName};
 use spotfall_core::version::Version;
 use spotfall_engine::Tags;
 use spotfall_engine::ports::{ClusterConfig, Endpoint, LaunchTemplate, NodeGroup};
 
+pub use self::behaviour::Behaviour;
 use self::control_plane::{ControlPlane, DEFAULT_VERSION};
 use crate::DEPLOYMENT;
 use crate::weather::Weather;
-
-/// AWS's delays and quirks. Most are undocumented, so they are settings.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Behaviour {
-    /// From a launch until the node's GPUs are allocatable.
-    #[serde(with = "span")]
-    pub boot: Duration,
-    /// For this last part of the boot, the node is Ready but shows no GPUs.
-    #[serde(with = "span")]
-    pub driver_start: Duration,
-    #[serde(with = "span")]
-    pub notice: Duration,
-    /// From a request until Auto Scaling tries to fill it.
-    #[serde(with = "span")]
-    pub launch_delay: Duration,
-    /// From a refused launch until the failure shows.
-    #[serde(with = "span")]
-    pub refusal_delay: Duration,
-    #[serde(with = "span")]
-    pub launch_retry: Duration,
-    /// How long a lifecycle hook holds a terminated instance.
-    #[serde(with = "span")]
-    pub terminating_wait: Duration,
-    /// To create, update or delete a node group.
-    #[serde(with = "span")]
-    pub node_group_change: Duration,
-    /// To create, change or delete a control plane.
-    #[serde(with = "span")]
-    pub cluster_change: Duration,
-    pub refusal_text: String,
-    pub on_demand_available: bool,
-    pub detach_works: bool,
-    pub protection_works: bool,
-    pub cluster_updates_work: bool,
-    /// This many of the next node groups end in `CREATE_FAILED`.
-    pub failed_creations: u32,
-    pub node_group_quota: usize,
-}
-
-impl Default for Behaviour {
-    fn default() -> Self {
-        Behaviour {
-            boot: seconds(180),
-            driver_start: seconds(30),
-            notice: seconds(120),
-            launch_delay: Duration::ZERO,
-            refusal_delay: seconds(10),
-            launch_retry: seconds(60),
-            terminating_wait: Duration::ZERO,
-            node_group_change: seconds(60),
-            cluster_change: seconds(480),
-            refusal_text: "Could not launch instances. InsufficientInstanceCapacity - Launching EC2 instance failed."
-                .to_owned(),
-            on_demand_available: true,
-            detach_works: true,
-            protection_works: true,
-            cluster_updates_work: true,
-            failed_creations: 0,
-            node_group_quota: usize::MAX,
-        }
-    }
-}
 
 /// A node group with its Auto Scaling group.
 #[derive(Debug, Clone)]
@@ -99,6 +37,8 @@ pub struct Group {
     pub max_size: u32,
     pub scaling_tags: Tags,
     pub launches_suspended: bool,
+    /// Capacity Rebalancing.
+    pub rebalances: bool,
     /// Each with the time at which it shows.
     pub failures: Vec<(Timestamp, LaunchFailure)>,
     next_attempt: Option<Timestamp>,
@@ -112,6 +52,10 @@ pub enum Ending {
     Terminated,
     /// Auto Scaling chose it.
     ScaledIn,
+    /// EKS drained it, once Capacity Rebalancing had replaced it.
+    Rebalanced,
+    /// Its scheduled maintenance came.
+    Retired,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -134,6 +78,9 @@ pub struct Instance {
     pub ends: Option<(Timestamp, Ending)>,
     pub attached: bool,
     pub protected: bool,
+    /// It has had a rebalance recommendation.
+    pub at_risk: bool,
+    pub retires_at: Option<Timestamp>,
 }
 
 impl Instance {
@@ -141,9 +88,10 @@ impl Instance {
         self.ends.is_some_and(|(_, ending)| ending != Ending::Reclaimed)
     }
 
-    /// With Capacity Rebalancing on, a noticed instance is replaced as if it had gone.
-    fn fills_a_slot(&self) -> bool {
-        self.attached && self.ends.is_none()
+    /// With Capacity Rebalancing on, an instance that is noticed or at risk is replaced as if it had gone.
+    fn fills_a_slot(&self, group: &Group) -> bool {
+        let written_off = if group.rebalances { self.ends.is_some() || self.at_risk } else { self.is_terminating() };
+        self.attached && !written_off && self.pool == group.node_group.name
     }
 }
 
@@ -152,6 +100,8 @@ impl Instance {
 #[serde(tag = "signal", rename_all = "snake_case")]
 pub enum Signal {
     Notice { instance: InstanceId },
+    AtRisk { instance: InstanceId },
+    Maintenance { instance: InstanceId, starts_at: Timestamp },
     LaunchFailed { scaling_group: String },
     Ended { instance: InstanceId, ending: Ending, noticed: bool },
 }
@@ -169,6 +119,8 @@ pub struct Fleet {
     pub catalog: Catalog,
     /// Subnet ids and their zones.
     pub subnets: BTreeMap<String, String>,
+    /// Where the Spot price is not `Behaviour::spot_price_ratio` of On-Demand.
+    pub zone_price_ratios: BTreeMap<String, f64>,
     pub groups: BTreeMap<PoolName, Group>,
     pub templates: BTreeMap<String, LaunchTemplate>,
     pub running: Vec<Instance>,
@@ -208,6 +160,7 @@ impl Fleet {
             vpc_id,
             catalog: Catalog::default(),
             subnets,
+            zone_price_ratios: BTreeMap::new(),
             groups: BTreeMap::new(),
             templates: BTreeMap::new(),
             running: Vec::new(),
@@ -230,6 +183,26 @@ impl Fleet {
         self.give_notice(id, self.now + self.behaviour.notice);
     }
 
+    /// Gives one instance a rebalance recommendation.
+    pub fn put_at_risk(&mut self, id: &InstanceId) {
+        self.running.iter_mut().filter(|instance| instance.id == *id).for_each(|instance| instance.at_risk = true);
+        self.signals.push(Signal::AtRisk { instance: id.clone() });
+    }
+
+    pub fn schedule_maintenance(&mut self, id: &InstanceId, starts_at: Timestamp) {
+        self.running
+            .iter_mut()
+            .filter(|instance| instance.id == *id)
+            .for_each(|instance| instance.retires_at = Some(starts_at));
+        self.signals.push(Signal::Maintenance { instance: id.clone(), starts_at });
+    }
+
+    /// Dollars an hour.
+    pub fn price(&self, instance_type: &InstanceType, capacity_type: CapacityType, zone: &str) -> f64 {
+        let spot_ratio = self.zone_price_ratios.get(zone).copied().unwrap_or(self.behaviour.spot_price_ratio);
+        instance_type.hourly_usd() * if capacity_type == CapacityType::Spot { spot_ratio } else { 1.0 }
+    }
+
     /// Starts an instance in the group, without asking whether there is room.
     pub fn launch(&mut self, pool: &PoolName) -> Option<InstanceId> {
         let group = self.groups.get(pool)?;
@@ -239,6 +212,8 @@ impl Fleet {
         let architecture = if instance_type.architecture == Architecture::Arm64 { "arm64" } else { "amd64" };
         let given = [
             (ZONE_LABEL, group.zone.as_str()),
+            (EBS_ZONE_LABEL, &group.zone),
+            (HOSTNAME_LABEL, &format!("node-{id}")),
             (INSTANCE_TYPE_LABEL, &instance_type.name),
             ("kubernetes.io/os", "linux"),
             ("kubernetes.io/arch", architecture),
@@ -268,6 +243,8 @@ impl Fleet {
             ends: None,
             attached: true,
             protected: false,
+            at_risk: false,
+            retires_at: None,
         });
         Some(id)
     }

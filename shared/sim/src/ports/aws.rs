@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
 use spotfall_core::action::PoolChange;
 use spotfall_core::catalog::InstanceType;
@@ -8,8 +10,8 @@ use spotfall_core::snapshot::{LaunchFailure, ScalingGroup};
 use spotfall_core::units::{InstanceId, PoolName};
 use spotfall_core::version::Version;
 use spotfall_engine::ports::{
-    Access, AddonRequest, AutoScaling, Cluster, ClusterChange, Ec2, Eks, InstalledAddon, LaunchTemplate, NewCluster,
-    NewNodeGroup, NodeGroup, Prices, RunningInstance, Stack, StackState, Stacks, Subnet,
+    Access, AddonRequest, Alarms, AutoScaling, Cluster, ClusterChange, Ec2, Eks, InstalledAddon, LaunchTemplate,
+    NewCluster, NewNodeGroup, NodeGroup, Prices, RunningInstance, Stack, StackState, Stacks, Subnet,
 };
 use spotfall_engine::{Outcome, Tags};
 
@@ -30,12 +32,26 @@ impl AutoScaling for Connection {
         self.call("ChangePool", Effect::Infrastructure(Some(change)), |world| world.change_pool(group, change)).await
     }
 
+    async fn set_rebalancing(&self, group: &str, on: bool) -> Outcome<()> {
+        self.write("UpdateAutoScalingGroup", |world| world.fleet.set_rebalancing(group, on)).await
+    }
+
     async fn add_tags(&self, group: &str, tags: &Tags) -> Outcome<()> {
         self.write("CreateOrUpdateTags", |world| world.fleet.retag_scaling_group(group, tags, &[])).await
     }
 
     async fn remove_tags(&self, group: &str, keys: &[String]) -> Outcome<()> {
         self.write("DeleteTags", |world| world.fleet.retag_scaling_group(group, &Tags::new(), keys)).await
+    }
+}
+
+#[async_trait(?Send)]
+impl Alarms for Connection {
+    async fn firing(&self, names: &[String]) -> Outcome<BTreeMap<String, bool>> {
+        self.read("DescribeAlarms", |world| {
+            names.iter().filter_map(|name| Some((name.clone(), *world.alarms.get(name)?))).collect()
+        })
+        .await
     }
 }
 

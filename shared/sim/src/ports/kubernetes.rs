@@ -1,11 +1,17 @@
+use std::time::Duration;
+
 use async_trait::async_trait;
+use futures::stream::LocalBoxStream;
 use serde_json::Value;
 use spotfall_core::action::PodRef;
+use spotfall_core::announce::Announcement;
 use spotfall_core::kubernetes::ClusterView;
-use spotfall_engine::Outcome;
+use spotfall_core::time::Timestamp;
 use spotfall_engine::ports::{Connector, DaemonSet, Deployment, Endpoint, Eviction, Kubernetes};
+use spotfall_engine::{Fault, FaultKind, Outcome};
 
 use super::{Connection, Effect};
+use crate::cluster::key_of;
 
 #[async_trait(?Send)]
 impl Connector for Connection {
@@ -34,8 +40,32 @@ impl Kubernetes for Connection {
         self.write("Evict", |world| Ok(world.cluster.evict(&pod.uid, world.fleet.now))).await
     }
 
+    async fn delete_pod(&self, pod: &PodRef) -> Outcome<()> {
+        self.write("DeletePod", |world| {
+            world.cluster.delete(&pod.uid, world.fleet.now);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn announce(&self, announcement: &Announcement, now: Timestamp) -> Outcome<()> {
+        self.call("CreateEvent", Effect::Bookkeeping, |world| {
+            world.cluster.events.push((now, announcement.clone()));
+            Ok(())
+        })
+        .await
+    }
+
+    /// Simulated calls take no time, so the world models the watch's effect instead.
+    async fn watch_unschedulable(&self, _span: Duration) -> Outcome<LocalBoxStream<'_, Outcome<String>>> {
+        Err(Fault::new(FaultKind::Invalid, "WatchPods", "the simulator holds no watches"))
+    }
+
     async fn daemon_sets(&self) -> Outcome<Vec<DaemonSet>> {
-        self.read("ListDaemonSets", |_| Vec::new()).await
+        self.read("ListDaemonSets", |world| {
+            world.cluster.device_plugins.values().map(|(plugin, _)| plugin.clone()).collect()
+        })
+        .await
     }
 
     async fn deployments(&self) -> Outcome<Vec<Deployment>> {
@@ -43,18 +73,21 @@ impl Kubernetes for Connection {
     }
 
     async fn delete(&self, manifest: &Value) -> Outcome<()> {
-        self.write("Delete", |world| Ok(world.cluster.manifests.remove(manifest["kind"].as_str().unwrap_or_default())))
-            .await
-            .map(drop)
+        self.write("Delete", |world| {
+            world.cluster.remove(manifest);
+            Ok(())
+        })
+        .await
     }
 
     /// Applying what is already there changes nothing, so it is not counted as a write.
     async fn apply(&self, manifest: &Value) -> Outcome<()> {
-        let kind = manifest["kind"].as_str().unwrap_or_default();
-        let unchanged = self.world.borrow().cluster.manifests.get(kind) == Some(manifest);
+        let unchanged = self.world.borrow().cluster.manifests.get(&key_of(manifest)) == Some(manifest);
         let effect = if unchanged { Effect::Read } else { Effect::Infrastructure(None) };
-        self.call("Apply", effect, |world| Ok(world.cluster.manifests.insert(kind.to_owned(), manifest.clone())))
-            .await
-            .map(drop)
+        self.call("Apply", effect, |world| {
+            world.cluster.apply(manifest);
+            Ok(())
+        })
+        .await
     }
 }

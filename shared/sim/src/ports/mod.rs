@@ -26,7 +26,7 @@ pub(crate) struct Connection {
 #[derive(Clone, Copy)]
 enum Effect<'a> {
     Read,
-    /// A write to Spotfall's own tables or queues.
+    /// A write to Spotfall's own tables or queues, or a Kubernetes Event.
     Bookkeeping,
     Infrastructure(Option<&'a PoolChange>),
 }

@@ -126,8 +126,8 @@ fn a_budget_that_forbids_eviction_does_not_delay_the_replacement() {
 #[test]
 fn a_pod_with_a_volume_is_replaced_in_its_own_zone() {
     let mut story = Story::new(spec(8, json!({})), &[PLENTY, PLENTY]);
-    let volume_zone = Some(ZONES[0].to_owned());
-    story.deploy(APP, Workload { volume_zone, one_at_a_time: true, ..Workload::gpu(1) }).run(minutes(10));
+
+    story.deploy(APP, with_a_volume_in(ZONES[0])).run(minutes(10));
     story.world().fleet.set_spot(ZONES[0], 0);
     story.run(minutes(6));
     assert_eq!((story.nodes(), story.ready(), story.ever_launched()), ((0, 1), 1, 2));

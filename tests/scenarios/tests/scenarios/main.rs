@@ -1,6 +1,14 @@
 //! The production handlers, in the simulated world. One test is one story.
 
+mod alarms;
 mod caps;
+mod consolidation;
+mod fit;
+mod gangs;
+mod manners;
+mod sharing;
+mod spot_memory;
+mod warnings;
 mod chaos;
 mod events;
 mod failover;

@@ -4,24 +4,16 @@ use crate::prelude::*;
 fn after_a_drought(spec: serde_json::Value, workload: Workload) -> Story {
     let mut story = Story::new(spec, &[0, 0]);
     let replicas = workload.replicas;
-    story.deploy(APP, workload).run(minutes(10));
+    story.deploy(APP, workload).run(minutes(14));
     assert_eq!((story.nodes(), story.ready()), ((0, replicas), replicas));
     story.set_spot(PLENTY);
     story
 }
 
-fn blockers(story: &Story) -> Vec<Blocker> {
-    story
-        .waits()
-        .into_iter()
-        .filter_map(|wait| if let WaitReason::CannotMove { blocker, .. } = wait { Some(blocker) } else { None })
-        .collect()
-}
-
 #[test]
 fn stand_ins_return_one_at_a_time_and_new_node_first() {
     let mut story = after_a_drought(spec(8, main_group(json!({ "max_size": 4 }))), Workload::gpu(4));
-    assert_eq!(story.fewest_ready_during(minutes(30)), 3);
+    assert_eq!(story.fewest_ready_during(minutes(180)), 3);
     assert_eq!((story.nodes(), story.ready(), story.evictions(), story.peak_gpus()), ((4, 0), 4, 4, 5));
     let world = story.world();
     let successors = world.cluster.pods.iter().map(|life| life.ready_at.map(|time| time.since(life.pod.created_at)));
@@ -30,8 +22,8 @@ fn stand_ins_return_one_at_a_time_and_new_node_first() {
 
 #[test]
 fn the_second_replica_moves_only_after_the_first_is_ready_again() {
-    let mut story = after_a_drought(spec(8, json!({})), Workload { start: minutes(6), ..Workload::gpu(2) });
-    assert_eq!(story.fewest_ready_during(minutes(40)), 1);
+    let mut story = after_a_drought(spec(8, json!({})), Workload { start: minutes(8), ..Workload::gpu(2) });
+    assert_eq!(story.fewest_ready_during(minutes(180)), 1);
     assert_eq!((story.nodes(), story.ready()), ((2, 0), 2));
 }
 
@@ -39,35 +31,35 @@ fn the_second_replica_moves_only_after_the_first_is_ready_again() {
 fn what_blocks_a_move_is_named_and_no_replacement_is_bought() {
     let mut budgeted = after_a_drought(spec(8, json!({})), Workload { max_unavailable: Some(0), ..Workload::gpu(1) });
     let mut protected = after_a_drought(spec(8, json!({})), Workload { do_not_disrupt: true, ..Workload::gpu(1) });
-    let mut capped = after_a_drought(spec(1, json!({})), Workload::gpu(1));
+    let mut capped = after_a_drought(spec(1, json!({})), restartable());
     for story in [&mut budgeted, &mut protected, &mut capped] {
         assert_eq!(story.run(minutes(60)).ever_launched(), 1);
     }
-    assert!(matches!(blockers(&budgeted)[..], [Blocker::Budget { .. }]));
-    assert!(matches!(blockers(&protected)[..], [Blocker::Protected { .. }]));
-    assert!(matches!(blockers(&capped)[..], [Blocker::NoRoom { .. }]));
+    assert!(matches!(budgeted.blockers()[..], [Blocker::Budget { .. }]));
+    assert!(matches!(protected.blockers()[..], [Blocker::Protected { .. }]));
+    assert!(matches!(capped.blockers()[..], [Blocker::NoRoom { .. }]));
 }
 
 #[test]
 fn surge_lets_a_full_group_return_even_with_its_own_replicas_waiting() {
     let mut story = after_a_drought(spec(2, json!({ "gpu_policy_surge": 1 })), Workload::gpu(2));
-    story.scale(5).run(minutes(40));
+    story.scale(5).run(minutes(120));
     assert_eq!((story.nodes(), story.ready(), story.peak_gpus()), ((2, 0), 2, 3));
     story.assert_at_rest();
 }
 
 #[test]
 fn a_job_is_not_moved_when_a_waiting_stranger_would_take_its_place() {
-    let mut story = after_a_drought(spec(1, json!({ "gpu_policy_surge": 1 })), Workload::gpu(1));
+    let mut story = after_a_drought(spec(1, json!({ "gpu_policy_surge": 1 })), restartable());
     story.deploy("stranger", Workload::gpu(1)).run(minutes(60));
-    assert_eq!((story.evictions(), blockers(&story)), (0, vec![Blocker::OthersWaiting]));
+    assert_eq!((story.evictions(), story.blockers()), (0, vec![Blocker::OthersWaiting]));
 }
 
 #[test]
 fn a_move_whose_spot_node_is_reclaimed_while_booting_disturbs_nothing() {
-    let mut story = after_a_drought(spec(8, json!({})), Workload::gpu(1));
+    let mut story = after_a_drought(spec(8, json!({})), restartable());
     story.run_until(minutes(20), |world| world.fleet.running.len() == 2).set_spot(0);
-    assert_eq!(story.fewest_ready_during(minutes(30)), 1);
+    assert_eq!(story.fewest_ready_during(minutes(180)), 1);
     assert_eq!((story.nodes(), story.evictions()), ((0, 1), 0));
 }
 
@@ -88,8 +80,30 @@ fn one_groups_surge_is_no_reason_to_drain_another_groups_node() {
     let other = json!({ "instance_types": ["g5.xlarge"], "max_size": 4, "zones": [ZONES[1]] });
     let groups = json!({ "main": { "zones": [ZONES[0]] }, "other": other });
     let mut story = Story::new(spec(2, json!({ "gpu_policy_surge": 2, "gpu_worker_groups": groups })), &[0, 0]);
-    story.deploy(APP, in_group("main", 1)).deploy("other", in_group("other", 1)).run(minutes(10));
+    let movable = |group| Workload { restartable: true, ..in_group(group, 1) };
+story.deploy(APP, movable("main")).deploy("other", movable("other")).run(minutes(10));
     story.world().fleet.set_spot(ZONES[1], PLENTY);
-    assert_eq!(story.fewest_ready_during(minutes(30)), 1);
+    assert_eq!(story.fewest_ready_during(minutes(180)), 1);
     assert_eq!((story.nodes(), story.evictions()), ((1, 1), 1));
+}
+
+#[test]
+fn a_single_replica_or_a_job_stays_unless_it_opts_in() {
+    let slow = Workload { start: minutes(5), ..Workload::gpu(1) };
+    let job = Workload { work: Some(minutes(1000)), ..Workload::gpu(2) };
+    let [mut single, mut job, mut willing] =
+        [slow.clone(), job, Workload { restartable: true, ..slow }].map(|workload| after_a_drought(spec(8, json!({})), workload));
+    for story in [&mut single, &mut job, &mut willing] {
+        story.run(minutes(300));
+    }
+    assert!(matches!(single.blockers()[..], [Blocker::OnlyReplica { .. }]));
+    assert!(matches!(job.blockers()[..], [Blocker::WouldLoseWork { .. }, _]));
+    assert_eq!([single.nodes(), job.nodes(), willing.nodes()], [(0, 1), (0, 2), (1, 0)]);
+    assert_eq!([single.ever_launched(), job.ever_launched()], [1, 2]);
+}
+
+#[test]
+fn a_budget_of_one_is_kept_to_while_a_large_group_returns() {
+    let mut story = after_a_drought(spec(16, json!({})), Workload { max_unavailable: Some(1), ..Workload::gpu(12) });
+    assert_eq!((story.fewest_ready_during(minutes(180)), story.nodes()), (11, (12, 0)));
 }

@@ -118,7 +118,7 @@ fn cpu_pods_grow_the_cpu_group_and_never_a_gpu_group() {
 #[test]
 fn a_pod_that_the_scheduler_refuses_for_an_unseen_cause_gets_bounded_launches() {
     let mut story = Story::new(spec(8, json!({})), &[PLENTY, PLENTY]);
-    story.deploy(APP, Workload { volume_zone: Some("elsewhere".to_owned()), ..Workload::gpu(1) }).run(minutes(50));
+    story.deploy(APP, Workload { hidden_zone: Some("elsewhere".to_owned()), ..Workload::gpu(1) }).run(minutes(50));
     assert_eq!((story.ever_launched(), story.nodes()), (2, (0, 0)), "one try in each zone");
     assert_eq!(story.waits(), [WaitReason::SchedulerDisagrees]);
 }

@@ -2,8 +2,9 @@
 
 use k8s_openapi::api::core::v1 as api;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use spotfall_core::kubernetes::{
-    Operator, Requirement, Requirements, Resources, TaintEffect, Toleration, parse_quantity_millis,
+    NodeTerms, Operator, Requirement, Requirements, Resources, TaintEffect, Toleration, parse_quantity_millis,
 };
 
 pub(crate) fn requirements(spec: &api::PodSpec) -> Requirements {
@@ -13,8 +14,9 @@ pub(crate) fn requirements(spec: &api::PodSpec) -> Requirements {
     Requirements {
         requests: requests(spec),
         selector: spec.node_selector.iter().flatten().map(|(key, value)| Requirement::equals(key, value)).collect(),
-        affinity: required.iter().flat_map(|selector| &selector.node_selector_terms).map(term).collect(),
+        affinity: required.map(node_terms).unwrap_or_default(),
         tolerations: spec.tolerations.iter().flatten().map(toleration).collect(),
+        ..Requirements::default()
     }
 }
 
@@ -52,6 +54,16 @@ fn requests(spec: &api::PodSpec) -> Resources {
     running.add(&resources(spec.overhead.iter().flatten()));
     running.pods = 1;
     running
+}
+
+pub(crate) fn node_terms(selector: &api::NodeSelector) -> NodeTerms {
+    selector.node_selector_terms.iter().map(term).collect()
+}
+
+pub(crate) fn label_selector(selector: &LabelSelector) -> Vec<Requirement> {
+    let by_label = selector.match_labels.iter().flatten().map(|(key, value)| Requirement::equals(key, value));
+    let expressions = selector.match_expressions.iter().flatten();
+    by_label.chain(expressions.map(|found| expression(&found.key, &found.operator, found.values.as_deref()))).collect()
 }
 
 fn term(term: &api::NodeSelectorTerm) -> Vec<Requirement> {

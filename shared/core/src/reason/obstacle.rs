@@ -1,0 +1,122 @@
+//! What stands in the way of a launch or a drain.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::Timestamp;
+use crate::units::{GpuCount, Rate, counted};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Limit {
+    GroupCap {
+        group: String,
+        cap: GpuCount,
+        charged: GpuCount,
+    },
+    TotalCap {
+        cap: GpuCount,
+        charged: GpuCount,
+    },
+    MaxSize {
+        group: String,
+        max_size: u32,
+    },
+    FallbackMaxSize {
+        group: String,
+        max_size: u32,
+    },
+    HourlyCost {
+        cap: Rate,
+        charged: Rate,
+    },
+    /// What room there is, is kept for pods that come first.
+    SpokenFor,
+}
+
+/// What keeps a node from being drained by choice.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Blocker {
+    Protected {
+        pod: String,
+        by: String,
+    },
+    NoController {
+        pod: String,
+    },
+    Budget {
+        budget: String,
+    },
+    SiblingsStarting {
+        pod: String,
+    },
+    FitsNowhereElse {
+        pod: String,
+    },
+    OnlyReplica {
+        pod: String,
+    },
+    WouldLoseWork {
+        pod: String,
+    },
+    /// Spot is too dear or too short-lived to pay for the restart.
+    NotWorthIt,
+    /// Another node's replacement is finding out whether Spot lasts.
+    SpotUnproven,
+    PoolUpdating,
+    /// Other pods wait at the limit, and would take the replacement.
+    OthersWaiting,
+    NoRoom {
+        limit: Limit,
+    },
+    Resting {
+        until: Timestamp,
+    },
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Limit::GroupCap { group, cap, charged } => {
+                write!(f, "group {group} has {charged} against its cap of {}", cap.0)
+            }
+            Limit::TotalCap { cap, charged } => write!(f, "the cluster has {charged} against its cap of {}", cap.0),
+            Limit::HourlyCost { cap, charged } => write!(f, "the nodes cost up to {charged}, against a limit of {cap}"),
+            Limit::SpokenFor => f.write_str("the room under the caps is kept for pods that come first"),
+            Limit::MaxSize { group, max_size } => write!(f, "group {group} may have {}", counted(*max_size, "node")),
+            Limit::FallbackMaxSize { group, max_size } => {
+                write!(f, "group {group} may have {}", counted(*max_size, "On-Demand node"))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Blocker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Blocker::Protected { pod, by } => write!(f, "{pod} is protected by {by}"),
+            Blocker::NoController { pod } => write!(f, "nothing would create {pod} again"),
+            Blocker::Budget { budget } => write!(f, "the disruption budget {budget} allows no eviction now"),
+            Blocker::SiblingsStarting { pod } => write!(f, "other replicas of {pod} are not Ready yet"),
+            Blocker::FitsNowhereElse { pod } => write!(f, "{pod} has nowhere else to run"),
+            Blocker::OnlyReplica { pod } => {
+                write!(f, "{pod} is the only replica, and is not annotated spotfall/restartable")
+            }
+            Blocker::WouldLoseWork { pod } => {
+                write!(f, "{pod} is part of a job, and is not annotated spotfall/restartable")
+            }
+            Blocker::NotWorthIt => f.write_str("the saving to be expected would not pay for the restart"),
+            Blocker::SpotUnproven => f.write_str("Spot has not lasted long enough yet"),
+            Blocker::PoolUpdating => f.write_str("EKS is updating its node group"),
+            Blocker::OthersWaiting => f.write_str("other pods wait at a limit and would take its replacement"),
+            Blocker::NoRoom { limit: limit @ (Limit::GroupCap { .. } | Limit::TotalCap { .. }) } => {
+                write!(f, "{limit}, and gpu_policy_surge leaves no room for the replacement")
+            }
+            Blocker::NoRoom { limit: limit @ (Limit::HourlyCost { .. } | Limit::SpokenFor) } => limit.fmt(f),
+            Blocker::NoRoom { limit } => write!(f, "{limit}, and one more as a replacement"),
+            Blocker::Resting { until } => write!(f, "it waits until {until} to try"),
+        }
+    }
+}

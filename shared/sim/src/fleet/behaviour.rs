@@ -1,0 +1,74 @@
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use spotfall_core::time::{seconds, span};
+
+/// AWS's delays and quirks. Most are undocumented, so they are settings.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Behaviour {
+    /// From a launch until the node's GPUs are allocatable.
+    #[serde(with = "span")]
+    pub boot: Duration,
+    /// For this last part of the boot, the node is Ready but shows no GPUs.
+    #[serde(with = "span")]
+    pub driver_start: Duration,
+    #[serde(with = "span")]
+    pub notice: Duration,
+    /// From a request until Auto Scaling tries to fill it.
+    #[serde(with = "span")]
+    pub launch_delay: Duration,
+    /// From a refused launch until the failure shows.
+    #[serde(with = "span")]
+    pub refusal_delay: Duration,
+    #[serde(with = "span")]
+    pub launch_retry: Duration,
+    /// How long a lifecycle hook holds a terminated instance.
+    #[serde(with = "span")]
+    pub terminating_wait: Duration,
+    /// To create, update or delete a node group.
+    #[serde(with = "span")]
+    pub node_group_change: Duration,
+    /// To create, change or delete a control plane.
+    #[serde(with = "span")]
+    pub cluster_change: Duration,
+    pub refusal_text: String,
+    pub on_demand_available: bool,
+    pub detach_works: bool,
+    pub protection_works: bool,
+    pub cluster_updates_work: bool,
+    /// This many of the next node groups end in `CREATE_FAILED`.
+    pub failed_creations: u32,
+    pub node_group_quota: usize,
+    pub spot_vcpu_quota: u32,
+    pub on_demand_vcpu_quota: u32,
+    /// The Spot price, as a share of On-Demand.
+    pub spot_price_ratio: f64,
+}
+
+impl Default for Behaviour {
+    fn default() -> Self {
+        Behaviour {
+            boot: seconds(180),
+            driver_start: seconds(30),
+            notice: seconds(120),
+            launch_delay: Duration::ZERO,
+            refusal_delay: seconds(10),
+            launch_retry: seconds(60),
+            terminating_wait: Duration::ZERO,
+            node_group_change: seconds(60),
+            cluster_change: seconds(480),
+            refusal_text: "Could not launch instances. InsufficientInstanceCapacity - Launching EC2 instance failed."
+                .to_owned(),
+            on_demand_available: true,
+            detach_works: true,
+            protection_works: true,
+            cluster_updates_work: true,
+            failed_creations: 0,
+            node_group_quota: usize::MAX,
+            spot_vcpu_quota: u32::MAX,
+            on_demand_vcpu_quota: u32::MAX,
+            spot_price_ratio: 1.0 / 3.0,
+        }
+    }
+}

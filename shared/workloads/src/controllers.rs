@@ -1,0 +1,160 @@
+//! The pods that each kind of controller would create.
+
+use serde_json::{Value, json};
+
+use crate::gangs::{LEADER_WORKER_GROUP, LEADER_WORKER_SIZE, RAY_REPLICA, TRAINING_JOB};
+use crate::pods::RAY_ROLE;
+
+pub(crate) const MAX_PODS: u64 = 20_000;
+
+/// Pods from one template.
+pub(crate) struct Batch {
+    /// Their names, before the ordinal.
+    pub stem: String,
+    pub template: Value,
+    pub count: u64,
+    /// A StatefulSet's, each of which gives every pod a claim of its own.
+    pub claim_templates: Vec<String>,
+}
+
+impl Batch {
+    fn new(stem: String, template: &Value, count: u64, labels: &[(&str, &str)]) -> Result<Batch, String> {
+        let is_map = |value: &Value| value.is_object() || value.is_null();
+        if !template["spec"].is_object() || !is_map(&template["metadata"]) || !is_map(&template["metadata"]["labels"]) {
+            return Err(format!("{stem} needs a pod template with a spec, and labels as a map"));
+        }
+        let mut template = template.clone();
+        for (key, value) in labels {
+            template["metadata"]["labels"][key] = (*value).into();
+        }
+        Ok(Batch { stem, template, count, claim_templates: Vec::new() })
+    }
+}
+
+type Batches = Result<Vec<Batch>, String>;
+
+/// `None` for a kind that is not known to create pods.
+pub(crate) fn batches(kind: &str, name: &str, spec: &Value) -> Option<Batches> {
+    Some(match kind {
+        "Deployment" | "ReplicaSet" | "StatefulSet" => replicated(name, spec),
+        "Job" => job(name, spec),
+        "CronJob" => job(name, &spec["jobTemplate"]["spec"]),
+        "RayCluster" => ray_cluster(name, spec),
+        "RayService" => ray_cluster(name, &spec["rayClusterConfig"]),
+        "RayJob" => ray_job(name, spec),
+        "LeaderWorkerSet" => leader_worker_set(name, spec),
+        "PyTorchJob" => training_job(name, spec, "pytorchReplicaSpecs"),
+        "MPIJob" => training_job(name, spec, "mpiReplicaSpecs"),
+        _ => return None,
+    })
+}
+
+fn number(parent: &Value, key: &str, default: u64) -> Result<u64, String> {
+    match &parent[key] {
+        Value::Null => Ok(default),
+        given => given.as_u64().ok_or_else(|| format!("{key}: expected a whole number, found {given}")),
+    }
+}
+
+/// A number that is counted through.
+fn bounded(count: u64) -> Result<u64, String> {
+    if count <= MAX_PODS { Ok(count) } else { Err(format!("asks for more than {MAX_PODS} pods")) }
+}
+
+fn replicated(name: &str, spec: &Value) -> Batches {
+    let claims = spec["volumeClaimTemplates"].as_array().into_iter().flatten();
+    Ok(vec![Batch {
+        claim_templates: claims.filter_map(|claim| claim["metadata"]["name"].as_str()).map(str::to_owned).collect(),
+        ..Batch::new(name.to_owned(), &spec["template"], number(spec, "replicas", 1)?, &[("pod-template-hash", name)])?
+    }])
+}
+
+fn job(name: &str, spec: &Value) -> Batches {
+    let count = number(spec, "parallelism", 1)?.min(number(spec, "completions", u64::MAX)?);
+    Ok(vec![Batch::new(
+        name.to_owned(),
+        &spec["template"],
+        count,
+        &[("job-name", name), ("batch.kubernetes.io/job-name", name)],
+    )?])
+}
+
+fn ray_cluster(name: &str, spec: &Value) -> Batches {
+    let cluster = ("ray.io/cluster", name);
+    let mut batches = vec![Batch::new(
+        format!("{name}-head"),
+        &spec["headGroupSpec"]["template"],
+        1,
+        &[cluster, (RAY_ROLE, "head")],
+    )?];
+    for group in spec["workerGroupSpecs"].as_array().into_iter().flatten() {
+        let group_name = group["groupName"].as_str().unwrap_or("workers");
+        let (stem, hosts) = (format!("{name}-{group_name}"), number(group, "numOfHosts", 1)?);
+        let replicas = number(group, "replicas", 0)?.max(number(group, "minReplicas", 0)?).min(number(
+            group,
+            "maxReplicas",
+            u64::MAX,
+        )?);
+        let labels = [cluster, (RAY_ROLE, "worker"), ("ray.io/group", group_name)];
+        if hosts <= 1 {
+            batches.push(Batch::new(stem, &group["template"], replicas, &labels)?);
+            continue;
+        }
+        for replica in (0..bounded(replicas)?).map(|index| format!("{stem}-{index}")) {
+            batches.push(Batch::new(
+                replica.clone(),
+                &group["template"],
+                hosts,
+                &[&labels[..], &[(RAY_REPLICA, &replica)]].concat(),
+            )?);
+        }
+    }
+    Ok(batches)
+}
+
+fn ray_job(name: &str, spec: &Value) -> Batches {
+    let runs_on_another_cluster = spec["rayClusterSpec"].is_null() && spec["clusterSelector"].is_object();
+    let mut batches = if runs_on_another_cluster { Vec::new() } else { ray_cluster(name, &spec["rayClusterSpec"])? };
+    if spec["submissionMode"].as_str().is_none_or(|mode| mode == "K8sJobMode") {
+        let submitter =
+            json!({ "name": "submitter", "resources": { "requests": { "cpu": "500m", "memory": "200Mi" } } });
+        let usual = json!({ "spec": { "containers": [submitter] } });
+        batches.push(Batch::new(
+            format!("{name}-submitter"),
+            spec.get("submitterPodTemplate").unwrap_or(&usual),
+            1,
+            &[],
+        )?);
+    }
+    Ok(batches)
+}
+
+fn leader_worker_set(name: &str, spec: &Value) -> Batches {
+    let templates = &spec["leaderWorkerTemplate"];
+    let (size, worker) = (number(templates, "size", 1)?, &templates["workerTemplate"]);
+    let mut batches = Vec::new();
+    for group in (0..bounded(number(spec, "replicas", 1)?)?).map(|index| format!("{name}-{index}")) {
+        let labels = [
+            ("leaderworkerset.sigs.k8s.io/name", name),
+            (LEADER_WORKER_GROUP, &group),
+            (LEADER_WORKER_SIZE, &size.to_string()),
+        ];
+        batches.push(Batch::new(
+            format!("{group}-leader"),
+            templates.get("leaderTemplate").unwrap_or(worker),
+            1,
+            &labels,
+        )?);
+        batches.push(Batch::new(format!("{group}-worker"), worker, size.saturating_sub(1), &labels)?);
+    }
+    Ok(batches)
+}
+
+fn training_job(name: &str, spec: &Value, key: &str) -> Batches {
+    let roles = spec[key].as_object().ok_or_else(|| format!("has no {key}"))?;
+    let labels: &[_] = if spec["elasticPolicy"].is_null() { &[(TRAINING_JOB, name)] } else { &[] };
+    let batch = |(role, given): (&String, &Value)| {
+        Batch::new(format!("{name}-{}", role.to_lowercase()), &given["template"], number(given, "replicas", 1)?, labels)
+    };
+    roles.iter().map(batch).collect()
+}

@@ -1,0 +1,96 @@
+//! Nodes, DaemonSets, budgets and volumes.
+
+use k8s_openapi::api::{apps::v1 as apps, core::v1 as api, policy::v1 as policy};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use spotfall_core::kubernetes::{DisruptionBudget, Node, NodeTerms, Taint, TaintEffect};
+use spotfall_core::names::CORDON_ANNOTATION;
+use spotfall_core::time::Timestamp;
+use spotfall_engine::ports::{DaemonSet, Deployment};
+
+use crate::requirements::{label_selector, node_terms, requirements, resources};
+
+pub(crate) fn timestamp(time: &Time) -> Timestamp {
+    Timestamp(time.0.as_second())
+}
+
+pub(crate) fn annotation<'m>(metadata: &'m ObjectMeta, key: &str) -> Option<&'m str> {
+    metadata.annotations.as_ref()?.get(key).map(String::as_str)
+}
+
+pub fn node(node: api::Node) -> Option<Node> {
+    let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+    let taint = |taint: api::Taint| {
+        Some(Taint {
+            effect: TaintEffect::parse(&taint.effect)?,
+            key: taint.key,
+            value: taint.value.unwrap_or_default(),
+        })
+    };
+    Some(Node {
+        // aws:///us-east-1a/i-0123456789abcdef0
+        instance: spec
+            .provider_id
+            .as_deref()
+            .filter(|id| id.starts_with("aws://"))
+            .and_then(|id| id.rsplit('/').next())
+            .map(Into::into),
+        created_at: node.metadata.creation_timestamp.as_ref().map(timestamp).unwrap_or_default(),
+        taints: spec.taints.into_iter().flatten().filter_map(taint).collect(),
+        allocatable: resources(status.allocatable.iter().flatten()),
+        ready: status
+            .conditions
+            .iter()
+            .flatten()
+            .any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+        unschedulable: spec.unschedulable.unwrap_or(false),
+        cordoned_by_us: annotation(&node.metadata, CORDON_ANNOTATION).is_some(),
+        labels: node.metadata.labels.unwrap_or_default(),
+        name: node.metadata.name?,
+    })
+}
+
+pub fn daemon_set(daemon_set: apps::DaemonSet) -> Option<DaemonSet> {
+    let template = daemon_set.spec?.template.spec?;
+    Some(DaemonSet {
+        requirements: requirements(&template),
+        images: template.containers.into_iter().filter_map(|container| container.image).collect(),
+        namespace: daemon_set.metadata.namespace?,
+        name: daemon_set.metadata.name?,
+    })
+}
+
+pub fn deployment(deployment: apps::Deployment) -> Option<Deployment> {
+    let template = deployment.spec.filter(|spec| spec.replicas != Some(0))?.template.spec?;
+    Some(Deployment {
+        images: template.containers.into_iter().filter_map(|container| container.image).collect(),
+        namespace: deployment.metadata.namespace?,
+        name: deployment.metadata.name?,
+    })
+}
+
+/// `None` for a budget with no selector, which covers no pod. An empty selector covers them all.
+pub fn budget(budget: policy::PodDisruptionBudget) -> Option<DisruptionBudget> {
+    let selector = budget.spec?.selector?;
+    let current = budget.status.filter(|status| status.observed_generation >= budget.metadata.generation);
+    Some(DisruptionBudget {
+        selector: label_selector(&selector),
+        disruptions_allowed: current
+            .and_then(|status| u32::try_from(Option::from(status.disruptions_allowed).unwrap_or(0)).ok())
+            .unwrap_or(0),
+        namespace: budget.metadata.namespace?,
+        name: budget.metadata.name?,
+    })
+}
+
+/// A persistent volume that is claimed, and that only some nodes can attach.
+pub struct Volume {
+    pub(crate) namespace: String,
+    pub(crate) claim: String,
+    pub(crate) reach: NodeTerms,
+}
+
+pub fn volume(volume: api::PersistentVolume) -> Option<Volume> {
+    let spec = volume.spec?;
+    let claim = spec.claim_ref?;
+    Some(Volume { namespace: claim.namespace?, claim: claim.name?, reach: node_terms(&spec.node_affinity?.required?) })
+}

@@ -1,0 +1,130 @@
+"""The real kube-scheduler judges what `spotfall fit` launches, for seeded random workloads.
+
+The scheduler spreads pods where the planner packs them, so it may use the room in another way. The controller
+would then plan again, and so does this, from the nodes and pods as they are.
+"""
+
+import json
+import os
+import subprocess
+import time
+from collections import Counter
+
+import pytest
+from harness.control_plane import control_plane
+from harness.kubelets import is_unschedulable
+from harness.random_workloads import HOST, RUNTIME_CLASS, ZONE, Workload
+from harness.support import ROOT
+
+WORKLOADS = int(os.environ.get("SPOTFALL_WORKLOADS", 300))
+MOST_PLANS = 5
+
+
+@pytest.fixture(scope="module")
+def kubernetes(tmp_path_factory):
+    with control_plane(tmp_path_factory.mktemp("scheduler")) as client:
+        client.request("POST", "/apis/node.k8s.io/v1/runtimeclasses", RUNTIME_CLASS)
+        yield client
+
+
+class Trial:
+    def __init__(self, kubernetes, workload, folder):
+        self.kubernetes, self.workload, self.folder = kubernetes, workload, folder
+        self.namespace = f"/api/v1/namespaces/{workload.name}"
+        self.nodes, self.bound = [], {}
+        kubernetes.request("POST", "/api/v1/namespaces", {"metadata": {"name": workload.name}})
+        for volume, claim in zip(workload.volumes, workload.claims, strict=True):
+            kubernetes.request("POST", "/api/v1/persistentvolumes", volume)
+            kubernetes.request("POST", f"{self.namespace}/persistentvolumeclaims", claim)
+        self.daemon_pods = []
+
+    def waiting(self):
+        return [pod for pod in self.workload.pods if pod["metadata"]["name"] not in self.bound]
+
+    def fit(self):
+        admitted = [self.kubernetes.request("POST", f"{self.namespace}/pods?dryRun=All", pod) for pod in self.waiting()]
+        daemon_set = {"kind": "DaemonSet", "spec": {"template": {"spec": self.workload.daemon_pod()}}}
+        objects = [*admitted, *self.bound.values(), *self.daemon_pods, *self.nodes, *self.workload.volumes, daemon_set]
+        spec, manifests = self.folder / "spec.json", self.folder / "objects.json"
+        spec.write_text(json.dumps(self.workload.spec()))
+        manifests.write_text(json.dumps(objects))
+        command = [ROOT / "target/release/spotfall", "fit", spec, manifests, "--json"]
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+    def add_node(self, launch):
+        """With exactly the room that the planner counted on, which leaves its sums no slack."""
+        name, room, group = f"{self.workload.name}-{len(self.nodes)}", launch["allocatable"], launch["group"]
+        resources = {
+            "cpu": f"{room['cpu_millis']}m",
+            "memory": str(room["memory_bytes"]),
+            "ephemeral-storage": str(room["storage_bytes"]),
+            "pods": str(room["pods"]),
+            "nvidia.com/gpu": str(room["gpus"]),
+        }
+        zones = dict.fromkeys([ZONE, "topology.ebs.csi.aws.com/zone"], launch["zone"])
+        node = {
+            "metadata": {"name": name, "labels": {"case": self.workload.name, "gpu-group": group, HOST: name, **zones}},
+            "spec": {"taints": self.workload.groups[group]["taints"]},
+            "status": {"capacity": resources, "conditions": [{"type": "Ready", "status": "True"}]},
+        }
+        self.nodes.append(self.kubernetes.request("POST", "/api/v1/nodes", node))
+        daemon = {"metadata": {"name": name}, "spec": self.workload.daemon_pod() | {"nodeName": name}}
+        self.daemon_pods.append(self.kubernetes.request("POST", f"{self.namespace}/pods", daemon))
+
+    def schedule(self, unplaced):
+        """Offers the scheduler each pod that was launched for, and goes round again while that binds any."""
+        # The scheduler learns of nodes and pods by separate watches.
+        time.sleep(0.05)
+        while True:
+            offered = [pod for pod in self.waiting() if pod["metadata"]["name"] not in unplaced]
+            if not [pod for pod in offered if self.offer(pod)]:
+                return
+
+    def offer(self, pod):
+        path = f"{self.namespace}/pods/{pod['metadata']['name']}"
+        seen, deadline = self.kubernetes.request("POST", f"{self.namespace}/pods", pod), time.monotonic() + 30
+        while "nodeName" not in seen["spec"] and not is_unschedulable(seen):
+            assert time.monotonic() < deadline, f"the scheduler never judged {path}"
+            seen = self.kubernetes.request("GET", path)
+        if "nodeName" in seen["spec"]:
+            self.bound[pod["metadata"]["name"]] = seen
+        else:
+            self.kubernetes.request("DELETE", path, {"gracePeriodSeconds": 0})
+        return "nodeName" in seen["spec"]
+
+    def run(self):
+        """Returns how many plans launched something, and the pods that the last one says must wait."""
+        for plans in range(MOST_PLANS + 1):
+            answer = self.fit()
+            for launch in answer["launch"]:
+                for _ in range(launch["nodes"]):
+                    self.add_node(launch)
+            unplaced = {each["pod"].split("/")[1] for each in answer["unplaced"]}
+            self.schedule(unplaced)
+            if not answer["launch"]:
+                return plans, unplaced
+        pytest.fail(f"{self.workload.name} still launches after {MOST_PLANS} plans")
+
+    def empty_nodes(self):
+        return {node["metadata"]["name"] for node in self.nodes} - {p["spec"]["nodeName"] for p in self.bound.values()}
+
+    def clean_up(self):
+        self.kubernetes.request("DELETE", f"{self.namespace}/pods", {"gracePeriodSeconds": 0})
+        self.kubernetes.request("DELETE", "/api/v1/nodes")
+
+
+def test_every_pod_that_is_launched_for_is_bound_and_no_node_stays_empty(kubernetes, tmp_path):
+    tally, faults = Counter(), []
+    for seed in range(WORKLOADS):
+        trial = Trial(kubernetes, Workload(seed), tmp_path)
+        plans, unplaced = trial.run()
+        if unbound := {pod["metadata"]["name"] for pod in trial.waiting()} - unplaced:
+            faults.append(f"seed {seed}: not bound: {sorted(unbound)}")
+        if empty := trial.empty_nodes():
+            faults.append(f"seed {seed}: empty after {plans} plans: {sorted(empty)}")
+        tally.update({f"workloads with {plans} plans": 1, "bound": len(trial.bound), "nodes": len(trial.nodes)})
+        tally.update({"told to wait": len(unplaced)})
+        trial.clean_up()
+    print(dict(sorted(tally.items())))
+    assert faults == []
+    assert tally["bound"] > tally["told to wait"], "too few of the pods fit for this to show much"

@@ -1,0 +1,128 @@
+//! Notices, rebalance recommendations and scheduled maintenance.
+
+use spotfall_engine::ports::NodeGroupStatus;
+use spotfall_sim::fleet::Ending;
+
+use crate::prelude::*;
+
+fn exclusive(group: serde_json::Value) -> serde_json::Value {
+    spec(8, json!({ "interruption_handling": "exclusive", "gpu_worker_groups": { "main": group } }))
+}
+
+#[test]
+fn a_protected_trainer_gets_its_replacement_at_once_and_sigterm_in_time_to_checkpoint() {
+    let trainer = Workload { stop: seconds(60), ..Workload::gpu(1) };
+    for trainer in [Workload { do_not_disrupt: true, ..trainer.clone() }, Workload { max_unavailable: Some(0), ..trainer }] {
+        let mut story = Story::new(spec(8, json!({})), &[PLENTY]);
+        let deadline = story.deploy(APP, trainer).run(minutes(10)).set_spot(0).now() + minutes(2);
+        assert_eq!(story.run(seconds(1)).nodes(), (1, 1));
+        story.run(minutes(6));
+        let signalled_at = story.world().cluster.past_pods[0].pod.deletion.map(|deletion| deletion.requested_at);
+        assert!(signalled_at.is_some_and(|at| at + seconds(60) < deadline));
+        assert_eq!((story.ever_launched(), story.ready()), (2, 1));
+    }
+}
+
+#[test]
+fn with_late_draining_a_job_that_has_45_seconds_left_finishes_under_a_doubled_notice() {
+    let mut story = Story::new(exclusive(json!({ "drain_before": "30s" })), &[PLENTY]);
+    story.world().event_copies = 2;
+    let cordons = std::rc::Rc::new(std::cell::Cell::new(0));
+    let counter = cordons.clone();
+    story.intercept(move |call, _| {
+        counter.set(counter.get() + u32::from(call.operation == "Cordon"));
+        Fate::Succeed
+    });
+    story.deploy(APP, Workload { work: Some(minutes(10)), ..Workload::gpu(1) });
+    story.run_until(minutes(6), |world| world.cluster.ready_replicas(APP) == 1);
+    story.run(minutes(10) - seconds(45)).set_spot(0).run(minutes(3));
+    assert!(story.world().cluster.past_pods[0].finished);
+    assert_eq!((cordons.get(), story.ever_launched(), story.evictions()), (1, 2, 0));
+    assert_eq!(story.run(minutes(10)).nodes(), (0, 0));
+}
+
+#[test]
+fn with_late_draining_a_service_serves_until_thirty_seconds_before_the_end() {
+    let mut story = Story::new(exclusive(json!({ "drain_before": "30s" })), &[PLENTY]);
+    story.scale(1).run(minutes(10)).set_spot(0);
+    assert_eq!((story.fewest_ready_during(seconds(89)), story.nodes()), (1, (1, 1)));
+    assert_eq!(story.run(seconds(2)).evictions(), 1);
+}
+
+#[test]
+fn capacity_rebalancing_follows_the_spec_and_a_late_drain_waits_for_it_to_be_off() {
+    let rebalancing = |story: &Story| story.world().fleet.groups.values().filter(|group| group.rebalances).count();
+    let mut story = Story::new(exclusive(json!({ "drain_before": "30s" })), &[PLENTY]);
+    assert_eq!(rebalancing(story.scale(1).run(minutes(11))), 0);
+    story.world().fleet.groups.values_mut().for_each(|group| group.rebalances = group.node_group.capacity_type == CapacityType::Spot);
+    assert_eq!(story.set_spot(0).run(seconds(1)).evictions(), 1);
+    assert_eq!(rebalancing(story.run(minutes(11))), 0);
+    story.world().put_spec(spec(8, json!({})));
+    assert_eq!(rebalancing(story.run(minutes(1))), 1);
+}
+
+#[test]
+fn a_recommendation_that_nothing_follows_leaves_no_paid_or_cordoned_node_behind() {
+    for document in [spec(8, json!({})), exclusive(json!({}))] {
+        let mut story = Story::new(document, &[1]);
+        let id = story.scale(1).run(minutes(10)).ids().remove(0);
+        story.world().fleet.put_at_risk(&id);
+        assert_eq!((story.run(minutes(4)).nodes(), story.waits()), ((1, 1), vec![WaitReason::Covered]));
+        assert_eq!((story.fewest_ready_during(minutes(15)), story.ids()), (1, vec![id]));
+        story.assert_at_rest();
+    }
+}
+
+#[test]
+fn cover_lets_the_pod_start_again_at_once_when_the_notice_does_come() {
+    let mut story = Story::new(exclusive(json!({})), &[PLENTY]);
+    let id = story.scale(1).run(minutes(10)).ids().remove(0);
+    story.world().fleet.put_at_risk(&id);
+    story.run(minutes(4)).set_spot(0).run(seconds(125));
+    assert_eq!((story.ready(), story.ever_launched()), (1, 2));
+}
+
+#[test]
+fn ekss_own_answer_to_a_recommendation_is_not_doubled() {
+    let mut story = Story::new(spec(8, json!({})), &[PLENTY, PLENTY]);
+    let id = story.scale(1).run(minutes(10)).ids().remove(0);
+    story.world().fleet.put_at_risk(&id);
+    story.run(minutes(20));
+    assert_eq!((story.ever_launched(), story.nodes(), story.ready()), (2, (1, 0), 1));
+    story.assert_at_rest();
+}
+
+#[test]
+fn a_node_is_replaced_before_its_maintenance_and_a_protected_pod_stays_until_the_last_call() {
+    for (do_not_disrupt, earliest, latest) in [(false, 120, 110), (true, 10, 8)] {
+        let mut story = Story::new(spec(8, json!({})), &[PLENTY]);
+        let id = story.deploy(APP, Workload { do_not_disrupt, ..Workload::gpu(1) }).run(minutes(10)).ids().remove(0);
+        let starts_at = story.now() + minutes(300);
+        story.world().fleet.schedule_maintenance(&id, starts_at);
+        assert_eq!((story.run(minutes(310)).ready(), story.evictions(), story.nodes()), (1, 1, (1, 0)));
+        let Some((ended_at, Ending::Terminated)) = story.world().fleet.ended[0].ends else { panic!("AWS got there first") };
+        assert!((minutes(latest)..=minutes(earliest)).contains(&starts_at.since(ended_at)));
+    }
+}
+
+#[test]
+fn a_pool_that_eks_is_updating_is_not_scaled_in_and_its_loss_is_replaced_elsewhere() {
+    let mut story = Story::new(exclusive(json!({})), &[PLENTY, 0]);
+    story.scale(3).run(minutes(10)).world().fleet.set_spot(ZONES[1], PLENTY);
+    let pool = story.instances()[0].pool.clone();
+    let set_status = |story: &mut Story, status| {
+        story.world().fleet.groups.entry(pool.clone()).and_modify(|group| group.node_group.status = status);
+    };
+    set_status(&mut story, NodeGroupStatus::Updating);
+    story.run(minutes(11)).scale(2).run(minutes(15));
+    assert_eq!((story.nodes(), story.blockers()), ((3, 0), vec![Blocker::PoolUpdating]));
+    for id in story.ids().iter().take(2) {
+        story.world().fleet.reclaim(id);
+    }
+    story.run(minutes(6));
+    assert_eq!((story.zones(), story.ready()), (vec![ZONES[0].to_owned(), ZONES[1].to_owned()], 2));
+    story.scale(0).run(minutes(15));
+    assert_eq!(story.zones(), [ZONES[0]]);
+    set_status(&mut story, NodeGroupStatus::Active);
+    assert_eq!(story.run(minutes(2)).nodes(), (0, 0));
+}
