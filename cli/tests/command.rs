@@ -93,8 +93,9 @@ fn a_trace_gives_its_notice_early_and_ends_instances_on_time() {
         "{}",
         run.stdout
     );
-    
-    assert_eq!([&run.json()["interruptions"], &run.json()["voluntary_moves"], &run.json()["peak_gpus"]], [1, 0, 1]);
+
+    // The second GPU is the request that looks for Spot again, which counts though it is never filled.
+    assert_eq!([&run.json()["interruptions"], &run.json()["voluntary_moves"], &run.json()["peak_gpus"]], [1, 0, 2]);
 }
 
 #[test]

@@ -98,7 +98,7 @@ pub fn run(arguments: &Arguments) -> Result<Report, Refusal> {
                 0 => workloads.remove(&change.workload),
                 replicas => workloads.insert(
                     change.workload.clone(),
-                    Workload { start: arguments.pod_start, ..Workload::gpu(replicas) },
+                    Workload { start: arguments.pod_start, restartable: true, ..Workload::gpu(replicas) },
                 ),
             };
         }

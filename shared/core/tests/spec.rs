@@ -86,7 +86,7 @@ fn nothing_gets_round_the_caps_or_the_ownership_tags() {
         (json!({ "blocked_instance_types": ["G4dn.2*"] }), "gpu_node_instance_types"),
         (json!({ "tags": { "Spotfall:managed-by": "other" } }), "tags.Spotfall:managed-by"),
         (json!({ "max_hourly_cost": "$10" }), "max_hourly_cost"),
-(json!({ "alarms": { "a": { "keep_warm": { "primary": 6 } } } }), "alarms.a.keep_warm.primary"),
+        (json!({ "alarms": { "a": { "keep_warm": { "primary": 6 } } } }), "alarms.a.keep_warm.primary"),
         (json!({ "gpu_policy_max_total": -1 }), "gpu_policy_max_total"),
         (
             with_group(json!({ "instance_types": ["p4d.24xlarge"], "min_size": 2, "max_size": 2 })),
@@ -112,7 +112,10 @@ fn a_key_that_does_nothing_says_so() {
     let warnings = parse(&json!({ "create_cluster": false, "log_retention_days": 7, "alarms": { "a": {} } })).warnings;
     assert_eq!(
         lines(&warnings),
-        ["alarms.a: has no effect without keep_warm or stop_on_demand_growth", "log_retention_days: has no effect on an adopted cluster"]
+        [
+            "alarms.a: has no effect without keep_warm or stop_on_demand_growth",
+            "log_retention_days: has no effect on an adopted cluster"
+        ]
     );
 }
 

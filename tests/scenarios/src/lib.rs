@@ -49,7 +49,7 @@ pub fn in_group(group: &str, replicas: u32) -> Workload {
 
 /// A single replica that has opted in to being moved.
 pub fn restartable() -> Workload {
-Workload { restartable: true, ..Workload::gpu(1) }
+    Workload { restartable: true, ..Workload::gpu(1) }
 }
 
 /// A StatefulSet's pod, with an EBS volume.
@@ -210,26 +210,26 @@ impl Story {
     }
 
     pub fn blockers(&self) -> Vec<Blocker> {
-let blocker = |wait| if let WaitReason::CannotMove { blocker, .. } = wait { Some(blocker) } else { None };
-self.waits().into_iter().filter_map(blocker).collect()
-}
+        let blocker = |wait| if let WaitReason::CannotMove { blocker, .. } = wait { Some(blocker) } else { None };
+        self.waits().into_iter().filter_map(blocker).collect()
+    }
 
-pub fn ready_of(&self, workload: &str) -> u32 {
-self.world().cluster.ready_replicas(workload)
-}
+    pub fn ready_of(&self, workload: &str) -> u32 {
+        self.world().cluster.ready_replicas(workload)
+    }
 
-/// The running instances' zones, in order.
-pub fn zones(&self) -> Vec<String> {
-let mut zones: Vec<_> = self.instances().into_iter().map(|instance| instance.zone).collect();
-zones.sort();
-zones
-}
+    /// The running instances' zones, in order.
+    pub fn zones(&self) -> Vec<String> {
+        let mut zones: Vec<_> = self.instances().into_iter().map(|instance| instance.zone).collect();
+        zones.sort();
+        zones
+    }
 
-pub fn launches(&self) -> Vec<Timestamp> {
-self.times_of(|decision| matches!(decision, Decision::Launch { .. }))
-}
+    pub fn launches(&self) -> Vec<Timestamp> {
+        self.times_of(|decision| matches!(decision, Decision::Launch { .. }))
+    }
 
-pub fn timeline(&self) -> String {
+    pub fn timeline(&self) -> String {
         let line = |(time, moment): &(Timestamp, Moment)| match moment {
             Moment::World(what) => format!("{:5} s  ({what})\n", time.0 - START.0),
             Moment::Spotfall(decision) => format!("{:5} s  {decision}\n", time.0 - START.0),

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::draft::Draft;
-use super::survey::{Machine, PoolView, Stage, Survey};
+use super::survey::{Machine, PoolView, Survey};
 use crate::kubernetes::Pod;
 use crate::memory::Hold;
 use crate::snapshot::Notice;
@@ -25,12 +25,15 @@ const TYPICAL_AGE: Duration = minutes(60);
 const TYPICAL_BOOT: Duration = minutes(3);
 /// For pods that have not been seen to start.
 const TYPICAL_START_UP: Duration = minutes(2);
+/// A pool that loses an instance this soon, before any pod was Ready on it, is passed over for longer.
+const SHORT_LIFE: Duration = minutes(15);
 const LONGEST_PROBATION: Duration = minutes(24 * 60);
 
 /// Call once for each new notice.
 pub(super) fn note_loss(machine: &Machine, draft: &mut Draft) {
-    let of_no_use = machine.stage == Stage::Booting
-        || (!machine.is_idle() && machine.work().all(|pod| !pod.ready && pod.start_up.is_none()));
+    let now = draft.now;
+    let is_young = draft.pool_memory(&machine.pool).held_since.is_some_and(|since| now.since(since) < SHORT_LIFE);
+    let of_no_use = is_young && machine.work().all(|pod| !pod.ready && pod.start_up.is_none());
     if end_hold(&machine.pool, draft, true) {
         let memory = draft.pool_memory(&machine.pool);
         memory.short_lives = if of_no_use { memory.short_lives + 1 } else { 0 };

@@ -13,7 +13,8 @@ fn own_kind(topology_key: &str) -> PodTerm {
 
 #[test]
 fn eight_pods_on_gpus_sliced_in_four_take_two_nodes_and_two_gpus_of_the_cap() {
-    let mut story = Story::new(spec(2, main_group(json!({ "instance_types": ["g5.2xlarge"], "gpu_time_slices": 4 }))), &[PLENTY]);
+    let mut story =
+        Story::new(spec(2, main_group(json!({ "instance_types": ["g5.2xlarge"], "gpu_time_slices": 4 }))), &[PLENTY]);
     story.scale(8).run(minutes(10));
     assert_eq!((story.ever_launched(), story.ready(), story.peak_gpus()), (2, 8, 2));
     assert_eq!(story.world().status().capacity.map(|capacity| capacity.gpus.0), Some(2));
@@ -33,22 +34,30 @@ fn an_empty_group_is_chosen_by_selector_toleration_and_the_disk_that_daemon_sets
         let taints = json!([{ "key": "team", "effect": "NO_SCHEDULE" }]);
         json!({ "instance_types": ["g5.xlarge"], "max_size": 2, "disk_size": disk_size, "labels": { "team": "a" }, "taints": taints })
     };
-    let mut story = Story::new(spec(8, json!({ "gpu_worker_groups": { "a-tight": group(300), "roomy": group(400) } })), &[PLENTY]);
+    let mut story =
+        Story::new(spec(8, json!({ "gpu_worker_groups": { "a-tight": group(300), "roomy": group(400) } })), &[PLENTY]);
     let requests = Resources { storage_bytes: 20 << 30, ..Resources::default() };
-    story.world().cluster.daemon_sets = vec![Requirements { requests, tolerations: vec![Toleration::default()], ..Requirements::default() }];
+    story.world().cluster.daemon_sets =
+        vec![Requirements { requests, tolerations: vec![Toleration::default()], ..Requirements::default() }];
     let mut workload = Workload::gpu(1);
     workload.requirements.requests.storage_bytes = 260 << 30;
     workload.requirements.selector = vec![Requirement::equals("team", "a")];
     workload.requirements.tolerations = vec![Toleration { key: Some("team".to_owned()), ..Toleration::default() }];
     story.deploy(APP, workload).run(minutes(10));
-    assert_eq!((story.ever_launched(), story.ready(), story.instances()[0].labels["gpu-group"].as_str()), (1, 1, "roomy"));
+    assert_eq!(
+        (story.ever_launched(), story.ready(), story.instances()[0].labels["gpu-group"].as_str()),
+        (1, 1, "roomy")
+    );
 }
 
 #[test]
 fn a_volume_in_a_zone_without_spot_gets_one_on_demand_node_there() {
     let mut story = Story::new(spec(8, json!({})), &[PLENTY, 0, 0]);
     story.deploy(APP, with_a_volume_in(ZONES[2])).run(minutes(60));
-    assert_eq!((story.zones(), story.nodes(), story.ready(), story.ever_launched()), (vec![ZONES[2].to_owned()], (0, 1), 1, 1));
+    assert_eq!(
+        (story.zones(), story.nodes(), story.ready(), story.ever_launched()),
+        (vec![ZONES[2].to_owned()], (0, 1), 1, 1)
+    );
 }
 
 #[test]
@@ -75,7 +84,13 @@ fn a_fourth_pod_that_repels_three_zones_is_told_so_and_gets_no_node() {
 fn a_zone_spread_holds_when_one_zone_loses_its_spot() {
     let mut story = Story::new(spec(8, json!({})), &[PLENTY; 3]);
     let mut workload = Workload::gpu(6);
-    let spread = Spread { term: own_kind(ZONE_LABEL), max_skew: 1, min_domains: 3, honours_selectors: true, honours_taints: false };
+    let spread = Spread {
+        term: own_kind(ZONE_LABEL),
+        max_skew: 1,
+        min_domains: 3,
+        honours_selectors: true,
+        honours_taints: false,
+    };
     workload.requirements.neighbours.spread = vec![spread];
     story.deploy(APP, workload).run(minutes(10)).world().fleet.set_spot(ZONES[0], 0);
     story.run(minutes(6));

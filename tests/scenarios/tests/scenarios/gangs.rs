@@ -24,7 +24,9 @@ fn a_gang_that_no_zone_can_hold_keeps_no_part_past_its_timeout() {
     let held = instances.iter().map(|instance| instance.ends.map_or(now, |(time, _)| time).since(instance.launched_at));
     assert!(held.clone().max() <= Some(minutes(11)));
     assert!(held.sum::<std::time::Duration>() < minutes(180), "more than one node's worth was held on average");
-    assert!(story.waits().iter().any(|wait| matches!(wait, WaitReason::GangResting { .. } | WaitReason::GangShort { .. })));
+    assert!(
+        story.waits().iter().any(|wait| matches!(wait, WaitReason::GangResting { .. } | WaitReason::GangShort { .. }))
+    );
     story.set_spot(4).run(minutes(90));
     assert_eq!((story.ready(), story.nodes()), (4, (4, 0)));
 }

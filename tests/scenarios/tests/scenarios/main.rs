@@ -2,21 +2,21 @@
 
 mod alarms;
 mod caps;
+mod chaos;
 mod consolidation;
+mod events;
+mod failover;
 mod fit;
 mod gangs;
 mod manners;
-mod sharing;
-mod spot_memory;
-mod warnings;
-mod chaos;
-mod events;
-mod failover;
 mod provisioning;
 mod return_to_spot;
 mod scale_out;
+mod sharing;
 mod shrink;
+mod spot_memory;
 mod stored_format;
+mod warnings;
 mod whole_cluster;
 
 mod prelude {

@@ -66,7 +66,9 @@ fn a_long_wait_is_told_again_before_its_event_expires() {
 #[test]
 fn events_that_cannot_be_written_hold_nothing_up() {
     let mut story = Story::new(spec(1, json!({})), &[PLENTY]);
-    story.intercept(|call, _| if call.operation == "CreateEvent" { Fate::Fail(FaultKind::Denied) } else { Fate::Succeed });
+    story.intercept(
+        |call, _| if call.operation == "CreateEvent" { Fate::Fail(FaultKind::Denied) } else { Fate::Succeed },
+    );
     assert_eq!(story.scale(2).run(minutes(6)).ready(), 1);
     assert!(story.world().status().capacity.is_some_and(|capacity| capacity.failures[0].contains("CreateEvent")));
 }

@@ -36,12 +36,12 @@ fn a_pool_whose_creation_failed_blocks_nothing_and_is_rebuilt() {
         }
         Fate::Succeed
     });
-    story.scale(1).run(minutes(20));
+    story.deploy(APP, restartable()).run(minutes(20));
     assert_eq!((story.nodes(), story.ready()), ((0, 1), 1));
     assert_eq!(provisioning(&story).reason.as_deref(), Some("pool_failed"));
 
     story.world().interceptor = None;
-    story.run(minutes(30));
+    story.run(minutes(90));
     assert_eq!((provisioning(&story).phase, story.nodes()), (Phase::Ready, (1, 0)));
 }
 

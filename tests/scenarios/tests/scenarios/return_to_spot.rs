@@ -81,7 +81,7 @@ fn one_groups_surge_is_no_reason_to_drain_another_groups_node() {
     let groups = json!({ "main": { "zones": [ZONES[0]] }, "other": other });
     let mut story = Story::new(spec(2, json!({ "gpu_policy_surge": 2, "gpu_worker_groups": groups })), &[0, 0]);
     let movable = |group| Workload { restartable: true, ..in_group(group, 1) };
-story.deploy(APP, movable("main")).deploy("other", movable("other")).run(minutes(10));
+    story.deploy(APP, movable("main")).deploy("other", movable("other")).run(minutes(10));
     story.world().fleet.set_spot(ZONES[1], PLENTY);
     assert_eq!(story.fewest_ready_during(minutes(180)), 1);
     assert_eq!((story.nodes(), story.evictions()), ((1, 1), 1));
@@ -91,8 +91,8 @@ story.deploy(APP, movable("main")).deploy("other", movable("other")).run(minutes
 fn a_single_replica_or_a_job_stays_unless_it_opts_in() {
     let slow = Workload { start: minutes(5), ..Workload::gpu(1) };
     let job = Workload { work: Some(minutes(1000)), ..Workload::gpu(2) };
-    let [mut single, mut job, mut willing] =
-        [slow.clone(), job, Workload { restartable: true, ..slow }].map(|workload| after_a_drought(spec(8, json!({})), workload));
+    let [mut single, mut job, mut willing] = [slow.clone(), job, Workload { restartable: true, ..slow }]
+        .map(|workload| after_a_drought(spec(8, json!({})), workload));
     for story in [&mut single, &mut job, &mut willing] {
         story.run(minutes(300));
     }

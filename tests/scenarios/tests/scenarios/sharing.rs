@@ -34,7 +34,8 @@ fn an_idle_node_gives_its_gpu_to_a_waiting_group_at_once() {
 
 #[test]
 fn a_higher_priority_takes_from_a_preemptible_group_down_to_its_min_size() {
-    let mut story = Story::new(two_groups(4, json!({ "preemptible": true, "min_size": 1 }), json!({ "priority": 1 })), &[PLENTY]);
+    let mut story =
+        Story::new(two_groups(4, json!({ "preemptible": true, "min_size": 1 }), json!({ "priority": 1 })), &[PLENTY]);
     story.deploy(APP, in_group("main", 4)).run(minutes(10)).deploy("other", in_group("other", 4)).run(minutes(10));
     assert_eq!((story.ready(), story.ready_of("other"), story.peak_gpus(), story.evictions()), (1, 3, 4, 3));
     story.assert_at_rest();

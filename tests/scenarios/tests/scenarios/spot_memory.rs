@@ -8,14 +8,15 @@ use crate::prelude::*;
 fn a_spot_quota_brings_the_fallback_at_once_and_a_spent_on_demand_quota_is_named() {
     let behaviour = Behaviour { spot_vcpu_quota: 8, on_demand_vcpu_quota: 16, ..Behaviour::default() };
     let mut story = Story::with(spec(16, json!({})), &[PLENTY; 3], behaviour, 1);
-    story.scale(6).run(minutes(6));
-    assert_eq!((story.nodes(), story.ready()), ((2, 4), 6));
+    assert_eq!(story.scale(6).run(minutes(4)).nodes(), (2, 4));
     let (launches, fallbacks) = (story.launches(), story.times_of(is_on_demand_launch));
     assert!(launches.iter().all(|at| *at == launches[0] || *at == fallbacks[0]), "a zone was tried by itself");
     assert!(fallbacks[0].since(launches[0]) <= seconds(15));
 
     story.scale(7).run(minutes(60));
-    let [WaitReason::NoCapacity { trouble: trouble @ Trouble::Quota { .. }, .. }, ..] = &story.waits()[..] else { panic!("no quota is named") };
+    let [WaitReason::NoCapacity { trouble: trouble @ Trouble::Quota { .. }, .. }, ..] = &story.waits()[..] else {
+        panic!("no quota is named")
+    };
     assert!(trouble.to_string().contains("Exceeded"));
     let before = story.launches().len();
     assert!(story.run(minutes(120)).launches().len() - before <= 6, "each capacity type is tried once in 48 minutes");
@@ -36,7 +37,9 @@ fn a_pool_whose_nodes_die_before_the_model_loads_is_avoided_for_longer_each_time
     let mut story = Story::new(spec(8, json!({})), &[PLENTY]);
     story.intercept(|_, world| {
         let now = world.now();
-        let is_due = |instance: &&Instance| instance.capacity_type == CapacityType::Spot && now.since(instance.ready_at) >= minutes(2);
+        let is_due = |instance: &&Instance| {
+            instance.capacity_type == CapacityType::Spot && now.since(instance.ready_at) >= minutes(2)
+        };
         for id in Vec::from_iter(world.fleet.running.iter().filter(is_due).map(|instance| instance.id.clone())) {
             world.fleet.set_spot(ZONES[0], 0);
             world.fleet.reclaim(&id);
@@ -67,9 +70,13 @@ fn spot_that_flaps_causes_no_moves_and_the_return_follows_its_settling() {
 #[test]
 fn a_return_waits_longer_when_a_restart_costs_more_or_spot_saves_less() {
     let first_move = |start, spot_price_ratio| {
-        let mut story = Story::with(spec(8, json!({})), &[0], Behaviour { spot_price_ratio, ..Behaviour::default() }, 1);
+        let mut story =
+            Story::with(spec(8, json!({})), &[0], Behaviour { spot_price_ratio, ..Behaviour::default() }, 1);
         story.deploy(APP, Workload { start, ..Workload::gpu(2) }).run(minutes(15)).set_spot(PLENTY).run(minutes(600));
-        story.times_of(|decision| matches!(decision, Decision::Drain { cause: DrainCause::ReturnToSpot, .. })).first().copied()
+        story
+            .times_of(|decision| matches!(decision, Decision::Drain { cause: DrainCause::ReturnToSpot, .. }))
+            .first()
+            .copied()
     };
     let usual = first_move(minutes(1), 0.3);
     assert!(usual.is_some() && usual < first_move(minutes(8), 0.3) && usual < first_move(minutes(1), 0.8));

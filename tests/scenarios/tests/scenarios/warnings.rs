@@ -12,7 +12,9 @@ fn exclusive(group: serde_json::Value) -> serde_json::Value {
 #[test]
 fn a_protected_trainer_gets_its_replacement_at_once_and_sigterm_in_time_to_checkpoint() {
     let trainer = Workload { stop: seconds(60), ..Workload::gpu(1) };
-    for trainer in [Workload { do_not_disrupt: true, ..trainer.clone() }, Workload { max_unavailable: Some(0), ..trainer }] {
+    for trainer in
+        [Workload { do_not_disrupt: true, ..trainer.clone() }, Workload { max_unavailable: Some(0), ..trainer }]
+    {
         let mut story = Story::new(spec(8, json!({})), &[PLENTY]);
         let deadline = story.deploy(APP, trainer).run(minutes(10)).set_spot(0).now() + minutes(2);
         assert_eq!(story.run(seconds(1)).nodes(), (1, 1));
@@ -54,7 +56,12 @@ fn capacity_rebalancing_follows_the_spec_and_a_late_drain_waits_for_it_to_be_off
     let rebalancing = |story: &Story| story.world().fleet.groups.values().filter(|group| group.rebalances).count();
     let mut story = Story::new(exclusive(json!({ "drain_before": "30s" })), &[PLENTY]);
     assert_eq!(rebalancing(story.scale(1).run(minutes(11))), 0);
-    story.world().fleet.groups.values_mut().for_each(|group| group.rebalances = group.node_group.capacity_type == CapacityType::Spot);
+    story
+        .world()
+        .fleet
+        .groups
+        .values_mut()
+        .for_each(|group| group.rebalances = group.node_group.capacity_type == CapacityType::Spot);
     assert_eq!(story.set_spot(0).run(seconds(1)).evictions(), 1);
     assert_eq!(rebalancing(story.run(minutes(11))), 0);
     story.world().put_spec(spec(8, json!({})));
@@ -100,7 +107,9 @@ fn a_node_is_replaced_before_its_maintenance_and_a_protected_pod_stays_until_the
         let starts_at = story.now() + minutes(300);
         story.world().fleet.schedule_maintenance(&id, starts_at);
         assert_eq!((story.run(minutes(310)).ready(), story.evictions(), story.nodes()), (1, 1, (1, 0)));
-        let Some((ended_at, Ending::Terminated)) = story.world().fleet.ended[0].ends else { panic!("AWS got there first") };
+        let Some((ended_at, Ending::Terminated)) = story.world().fleet.ended[0].ends else {
+            panic!("AWS got there first")
+        };
         assert!((minutes(latest)..=minutes(earliest)).contains(&starts_at.since(ended_at)));
     }
 }
