@@ -111,7 +111,9 @@ Resources:
               - ec2:*NetworkInterface*
               - ec2:*PrivateIpAddresses
               - ec2:*Volume
+              - ec2:CopyVolumes
               - ec2:*Snapshot
+              - ec2:EnableFastSnapshotRestores
               - ec2:*SecurityGroup
               - ec2:*SecurityGroupIngress
               - ec2:*Route
@@ -129,6 +131,11 @@ Resources:
               - kms:DescribeKey
               - iam:CreateServiceLinkedRole
             Resource: "*"
+          - Effect: Allow
+            Action: [kms:Encrypt, kms:Decrypt, kms:ListGrants]
+            Resource: "*"
+            Condition:
+              StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
 
   SpecsTable:
     Type: AWS::DynamoDB::Table
@@ -730,6 +737,8 @@ Resources:
               - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:addon/${CreatableClusters}/*
               - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:access-entry/${CreatableClusters}/*
               - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:podidentityassociation/${CreatableClusters}/*
+              # Users have seen the tags of a new add-on checked against this.
+              - !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:/createaddon
             Condition:
               StringEquals: {"aws:RequestTag/spotfall:managed-by": !Ref AWS::StackName}
           - Effect: Allow
@@ -741,7 +750,12 @@ Resources:
               StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}
           # The rest are never called. EKS checks that the caller holds them.
           - Effect: Allow
-            Action: [eks:UpdatePodIdentityAssociation, eks:DeletePodIdentityAssociation]
+            Action:
+              - eks:UpdatePodIdentityAssociation
+              - eks:DeletePodIdentityAssociation
+              - eks:CreateAddon
+              - eks:UpdateAddon
+              - eks:DeleteAddon
             Resource: !Sub arn:${AWS::Partition}:eks:${AWS::Region}:${AWS::AccountId}:podidentityassociation/${CreatableClusters}/*
           - Effect: Allow
             Action: [iam:GetRole, iam:ListAttachedRolePolicies, iam:PassRole]
@@ -817,9 +831,16 @@ Resources:
                   - logs:TagResource
                   - logs:UntagResource
                   - logs:ListTagsForResource
+                  - logs:GetDataProtectionPolicy
+                  - logs:DescribeIndexPolicies
                 Resource: !Sub arn:${AWS::Partition}:logs:${AWS::Region}:${AWS::AccountId}:log-group:/aws/eks/*
               - Effect: Allow
-                Action: [logs:DescribeLogGroups, kms:ListAliases, ec2:DescribeSecurityGroups, ec2:DescribeVpcs]
+                Action:
+                  - logs:DescribeLogGroups
+                  - logs:DescribeResourcePolicies
+                  - kms:ListAliases
+                  - ec2:DescribeSecurityGroups
+                  - ec2:DescribeVpcs
                 Resource: "*"
               - Effect: Allow
                 Action: [kms:CreateKey, kms:TagResource, ec2:CreateSecurityGroup]
@@ -834,18 +855,21 @@ Resources:
                 Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:security-group/*
                 Condition:
                   StringEquals: {"ec2:CreateAction": CreateSecurityGroup}
-              - Sid: OwnKeysAndSecurityGroupsOnly
-                Effect: Allow
+              # These follow CreateKey at once, and a key's tags can take five minutes to count in IAM.
+              - Effect: Allow
                 Action:
                   - kms:DescribeKey
                   - kms:GetKeyPolicy
-                  - kms:PutKeyPolicy
                   - kms:GetKeyRotationStatus
                   - kms:EnableKeyRotation
                   - kms:ListResourceTags
+                  - kms:CreateAlias
+                Resource: !Sub arn:${AWS::Partition}:kms:${AWS::Region}:${AWS::AccountId}:key/*
+              - Sid: OwnKeysAndSecurityGroupsOnly
+                Effect: Allow
+                Action:
                   - kms:TagResource
                   - kms:UntagResource
-                  - kms:CreateAlias
                   - kms:DeleteAlias
                   - kms:ScheduleKeyDeletion
                   - ec2:AuthorizeSecurityGroupIngress

@@ -7,7 +7,7 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 use spotfall_core::spec::{self, Finding, Spec};
 
-use crate::input::{Refusal, read_text};
+use spotfall::input::{Refusal, read_text};
 
 const MAX_FILE_BYTES: usize = 1 << 20;
 /// The HCL parser recurses with no limit of its own.

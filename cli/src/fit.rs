@@ -19,8 +19,8 @@ use spotfall_sim::fleet::control_plane::DEFAULT_VERSION;
 use spotfall_sim::{REGION, START};
 use spotfall_workloads::Manifests;
 
-use crate::input::{Refusal, non_negative};
 use crate::{Report, document};
+use spotfall::input::{Refusal, non_negative};
 
 #[derive(clap::Args)]
 pub struct Arguments {

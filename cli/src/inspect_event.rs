@@ -7,7 +7,7 @@ use spotfall_core::snapshot::Notice;
 use spotfall_engine::events::{self, Event};
 
 use crate::Report;
-use crate::input::{Refusal, read_text};
+use spotfall::input::{Refusal, read_text};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -2,7 +2,7 @@
 
 mod document;
 mod fit;
-mod input;
+
 mod inspect_event;
 mod render;
 mod simulate;

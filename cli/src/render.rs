@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use spotfall_core::foundation::{Surroundings, render};
 
-use crate::input::Refusal;
 use crate::{Report, document};
+use spotfall::input::Refusal;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -1,13 +1,13 @@
 //! `spotfall simulate`
 
-mod demand;
 mod output;
-mod spot_trace;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde_json::json;
+use spotfall::demand::{self, Change};
+use spotfall::spot_trace;
 use spotfall_core::catalog;
 use spotfall_core::spec::{Lifecycle, Spec};
 use spotfall_core::time::{minutes, parse_span};
@@ -16,9 +16,8 @@ use spotfall_sim::fleet::Behaviour;
 use spotfall_sim::weather::Weather;
 use spotfall_sim::{REGION, START, Simulation};
 
-use self::demand::Change;
-use crate::input::{Refusal, non_negative};
 use crate::{Report, document};
+use spotfall::input::{Refusal, non_negative};
 
 const BUILT_IN_SPEC: &str = include_str!("../../../examples/inference/spec.yaml");
 const WEEK: Duration = minutes(7 * 24 * 60);

@@ -111,7 +111,12 @@ impl Ec2 for Ec2Client {
                 .await
                 .during("DescribeSubnets", "")?;
             found.extend(subnets.into_iter().filter_map(|subnet| {
-                Some(Subnet { id: subnet.subnet_id?, zone: subnet.availability_zone?, vpc_id: subnet.vpc_id? })
+                Some(Subnet {
+                    id: subnet.subnet_id?,
+                    zone: subnet.availability_zone?,
+                    zone_id: subnet.availability_zone_id.unwrap_or_default(),
+                    vpc_id: subnet.vpc_id?,
+                })
             }));
         }
         Ok(found)

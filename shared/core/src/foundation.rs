@@ -124,7 +124,11 @@ impl Template<'_> {
     }
 
     fn control_plane(&mut self, spec: &Spec) {
-        self.role(CLUSTER_ROLE, "eks", "eks", &["AmazonEKSClusterPolicy"]);
+        let key =
+            spec.cluster.kms_key_arn.as_deref().map_or(json!({ "Fn::GetAtt": ["SecretsKey", "Arn"] }), Value::from);
+        let actions = ["kms:Encrypt", "kms:Decrypt", "kms:ListGrants", "kms:DescribeKey"];
+        self.role(CLUSTER_ROLE, "eks", "eks", &["AmazonEKSClusterPolicy"])["Policies"] =
+            inline_policy("secrets", json!([{ "Effect": "Allow", "Action": actions, "Resource": key }]));
 
         // There even while logging is off, so that turning it off deletes no logs.
         let log_group = json!({ "LogGroupName": format!("/aws/eks/{}/cluster", self.cluster) });
@@ -163,11 +167,10 @@ impl Template<'_> {
     }
 
     fn secrets_key(&mut self) {
-        let account = json!({ "AWS": { "Fn::Sub": "arn:${AWS::Partition}:iam::${AWS::AccountId}:root" } });
+        // KMS refuses an explicit policy from a caller that could not change it. The default one defers to IAM.
         let key = json!({
-            "Description": format!("Encrypts the Secrets of the cluster {}", self.cluster),
-            "EnableKeyRotation": true,
-            "KeyPolicy": { "Version": "2012-10-17", "Statement": [{ "Effect": "Allow", "Principal": account, "Action": "kms:*", "Resource": "*" }] },
+        "Description": format!("Encrypts the Secrets of the cluster {}", self.cluster),
+        "EnableKeyRotation": true,
         });
         self.add(SECRETS_KEY, "AWS::KMS::Key", Some("Arn"), key);
         // Kept, since another cluster's spec may name it. The log group is what fails if anything does, so it goes first.
@@ -202,7 +205,12 @@ impl Template<'_> {
                     "Condition": { "StringEquals": { discovery_tag: "owned" } },
                 },
             ]);
-            self.role(AUTOSCALER_ROLE, "ca", "pods.eks", &[])["Policies"] = json!([{ "PolicyName": "cluster-autoscaler", "PolicyDocument": { "Version": "2012-10-17", "Statement": statements } }]);
+            self.role(AUTOSCALER_ROLE, "ca", "pods.eks", &[])["Policies"] =
+                inline_policy("cluster-autoscaler", statements);
         }
     }
+}
+
+fn inline_policy(name: &str, statements: Value) -> Value {
+    json!([{ "PolicyName": name, "PolicyDocument": { "Version": "2012-10-17", "Statement": statements } }])
 }

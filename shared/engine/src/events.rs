@@ -169,11 +169,14 @@ fn maintained_instances(event: &Value) -> Vec<Event> {
     let detail = &event["detail"];
     let is_maintenance = detail["service"] == "EC2" && detail["eventTypeCategory"] == "scheduledChange";
     let starts_at = detail["startTime"].as_str().filter(|_| detail["statusCode"] != "closed").and_then(health_time);
-    let affected = items(&detail["affectedEntities"]).filter_map(|entity| entity["entityValue"].as_str());
-    affected
-        .filter(|id| is_maintenance && id.starts_with("i-"))
-        .map(|id| Event::ScheduledMaintenance { instance: id.into(), starts_at })
-        .collect()
+    let affected = |entity: &Value| {
+        let id = entity["entityValue"].as_str().filter(|id| is_maintenance && id.starts_with("i-"))?;
+        Some(Event::ScheduledMaintenance {
+            instance: id.into(),
+            starts_at: starts_at.filter(|_| entity["status"] != "RESOLVED"),
+        })
+    };
+    items(&detail["affectedEntities"]).filter_map(affected).collect()
 }
 
 /// `Sat, 05 Jun 2016 15:10:09 GMT`. The weekday is dropped, since in AWS's own example it is wrong.

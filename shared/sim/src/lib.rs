@@ -2,7 +2,9 @@
 //!
 //! Internal to Spotfall. Nothing here is a public interface, and any release may change it.
 
+mod audit;
 pub mod cluster;
+mod faults;
 pub mod fleet;
 pub mod payloads;
 mod ports;

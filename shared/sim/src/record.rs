@@ -23,7 +23,7 @@ pub enum Moment {
 #[derive(Debug, Default)]
 pub struct Record {
     pub timeline: Vec<(Timestamp, Moment)>,
-    /// Broken promises: a request above a cap, or a busy node ended without a notice.
+    /// Broken promises, such as a request above a cap.
     pub violations: Vec<String>,
     pub peak_gpus: GpuCount,
     demanded_gpu_seconds: u64,
@@ -57,11 +57,11 @@ pub struct Summary {
 }
 
 /// GPUs by group, as the caps count them: the more of desired and running, with noticed instances left out.
-pub fn charged_gpus(fleet: &Fleet) -> BTreeMap<&str, GpuCount> {
+pub fn charged_gpus(fleet: &Fleet) -> BTreeMap<String, GpuCount> {
     let mut charged = BTreeMap::new();
     for group in fleet.groups.values() {
         let Some(owner) = group.node_group.tags.get(GROUP_TAG) else { continue };
-        *charged.entry(owner.as_str()).or_default() += group.instance_type.nvidia_gpus * charged_nodes(fleet, group);
+        *charged.entry(owner.clone()).or_default() += group.instance_type.nvidia_gpus * charged_nodes(fleet, group);
     }
     charged
 }
@@ -104,6 +104,19 @@ pub fn gpu_pods(cluster: &Cluster) -> Vec<&PodLife> {
 }
 
 impl Record {
+    pub fn note(&mut self, time: Timestamp, what: String) {
+        self.timeline.push((time, Moment::World(what)));
+    }
+
+    /// The timeline, for the report of a failure.
+    pub fn story(&self) -> String {
+        let line = |(time, moment): &(Timestamp, Moment)| match moment {
+            Moment::World(what) => format!("{:5} s  ({what})\n", time.0 - START.0),
+            Moment::Spotfall(decision) => format!("{:5} s  {decision}\n", time.0 - START.0),
+        };
+        self.timeline.iter().map(line).collect()
+    }
+
     pub fn decisions(&self) -> impl Iterator<Item = (Timestamp, &Decision)> {
         self.timeline.iter().filter_map(|(time, moment)| match moment {
             Moment::Spotfall(decision) => Some((*time, decision)),

@@ -18,6 +18,10 @@ fn owned(key: Key) -> (String, String) {
 }
 
 impl StateTable {
+    pub fn items(&self) -> impl Iterator<Item = &Item> {
+        self.items.values()
+    }
+
     pub fn get(&self, key: Key) -> Option<&Item> {
         self.items.get(&owned(key))
     }

@@ -126,6 +126,7 @@ impl Simulation {
                 world: Rc::clone(&self.world),
                 function: delivery.function,
                 dead: Rc::new(Cell::new(false)),
+                trips: Rc::default(),
             };
             running.push((
                 delivery,

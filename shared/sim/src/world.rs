@@ -4,52 +4,31 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::Value;
-use spotfall_core::action::PoolChange;
-use spotfall_core::spec::{self, Lifecycle, Spec};
+
+use spotfall_core::spec;
 use spotfall_core::time::{Timestamp, seconds};
-use spotfall_core::units::GpuCount;
+
 use spotfall_engine::events::Wake;
 use spotfall_engine::handlers::SWEEP_PERIOD;
 use spotfall_engine::ports::{Key, Stack};
 use spotfall_engine::status::Status;
 use spotfall_engine::store::{self, STATUS};
-use spotfall_engine::{FaultKind, Outcome};
 
+use crate::audit::Limits;
 use crate::cluster::Cluster;
-use crate::fleet::{Ending, Fleet, Signal};
-use crate::record::{Record, charged_cost, charged_gpus};
+use crate::faults::Lag;
+pub use crate::faults::{Call, Fate, Interceptor};
+use crate::fleet::Fleet;
+use crate::record::Record;
 pub use crate::services::{Delivery, Function, StateTable};
 use crate::{START, payloads};
 
 /// How long the scheduler's metric takes to reach an alarm. It is not documented.
 const METRIC_LAG: Duration = seconds(90);
-/// Spotfall keeps each price to a millionth of a dollar.
-const ROUNDING_USD: f64 = 0.001;
+const MOST_LATENESS_S: u64 = 150;
 
 /// The pod watch function is not run. Its wake-up is modelled, as coming this long after a refusal.
 const WATCH_LAG: Duration = seconds(2);
-
-/// A call that a function is about to make.
-#[derive(Debug, Clone, Copy)]
-pub struct Call<'a> {
-    pub function: Function,
-    pub operation: &'static str,
-    pub writes: bool,
-    pub change: Option<&'a PoolChange>,
-}
-
-/// What becomes of a call.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Fate {
-    Succeed,
-    Fail(FaultKind),
-    /// It takes effect, and the caller sees a timeout.
-    LandUnseen,
-    /// It takes effect, and the function dies there.
-    LandAndDie,
-}
-
-pub type Interceptor = Box<dyn FnMut(Call, &mut World) -> Fate>;
 
 pub struct World {
     pub fleet: Fleet,
@@ -69,8 +48,10 @@ pub struct World {
     pub event_delay: Duration,
     /// Calls that changed AWS or Kubernetes.
     pub infrastructure_writes: u64,
-    /// The last valid spec, which requests are audited against.
-    limits: Option<Spec>,
+    /// If set, events and messages are lost, doubled, late and so reordered, by these dice.
+    pub unruly_delivery: Option<fastrand::Rng>,
+    pub limits: Limits,
+    pub(crate) lag: Lag,
     next_sweep: Timestamp,
     alarm_firing: bool,
     watch_woke_at: Option<Timestamp>,
@@ -92,7 +73,9 @@ impl World {
             event_copies: 1,
             event_delay: seconds(1),
             infrastructure_writes: 0,
-            limits: None,
+            unruly_delivery: None,
+            limits: Limits::default(),
+            lag: Lag::default(),
             // Off the minute, so that it does not happen to coincide with every step of a trace.
             next_sweep: START + SWEEP_PERIOD / 2,
             alarm_firing: false,
@@ -106,7 +89,7 @@ impl World {
 
     /// Writes the cluster's row, as a user would.
     pub fn put_spec(&mut self, document: Value) {
-        self.limits = spec::parse_with(&document, &self.fleet.catalog).spec.or(self.limits.take());
+        self.limits.written = spec::parse_with(&document, &self.fleet.catalog).spec.or(self.limits.written.take());
         let cluster = self.fleet.cluster_name.clone();
         self.publish(Function::SpecChange, &payloads::stream_record(&cluster), Duration::ZERO);
         self.specs.insert(cluster, document);
@@ -124,6 +107,7 @@ impl World {
     pub(crate) fn next_change(&self) -> Timestamp {
         let deliveries = self.deliveries.iter().map(|delivery| delivery.due);
         deliveries
+            .chain(self.lag.next_landing())
             .chain(self.fleet.next_change())
             .chain(self.cluster.next_change(self.now()))
             .fold(self.next_sweep, Timestamp::min)
@@ -131,8 +115,10 @@ impl World {
 
     pub(crate) fn advance_to(&mut self, time: Timestamp) {
         self.record.pass_time(&self.fleet, &self.cluster, time);
+        self.keep_for_stale_reads(time);
         self.fleet.now = time;
         self.settle();
+        self.land_late_writes();
         if time >= self.next_sweep {
             self.next_sweep = self.next_sweep + SWEEP_PERIOD;
             self.deliver(Function::PendingPods, payloads::sweep(time), Duration::ZERO);
@@ -155,7 +141,7 @@ impl World {
         }
         let just_refused = self.cluster.pods.iter().any(|life| life.instance.is_none() && life.pod.created_at == now);
         if just_refused
-            && self.limits.as_ref().is_some_and(|spec| spec.pod_watch)
+            && self.limits.written.as_ref().is_some_and(|spec| spec.pod_watch)
             && self.watch_woke_at.replace(now) != Some(now)
         {
             self.deliver(
@@ -168,60 +154,18 @@ impl World {
         self.record.narrate(&self.fleet, &self.cluster);
     }
 
-    /// An Auto Scaling call, audited against the caps.
-    pub(crate) fn change_pool(&mut self, scaling_group: &str, change: &PoolChange) -> Outcome<()> {
-        let owned = |fleet: &Fleet| {
-            charged_gpus(fleet).into_iter().map(|(group, gpus)| (group.to_owned(), gpus)).collect::<BTreeMap<_, _>>()
-        };
-        let (before, cost_before) = (owned(&self.fleet), charged_cost(&self.fleet));
-        self.fleet.change(scaling_group, change)?;
-        let after = owned(&self.fleet);
-        let Some(spec) = &self.limits else { return Ok(()) };
-        let cost = charged_cost(&self.fleet);
-        if cost > cost_before && spec.max_hourly_cost.is_some_and(|limit| cost > limit + ROUNDING_USD) {
-            self.record
-                .violations
-                .push(format!("at {} s, a request took the cost to ${cost:.2} an hour", self.elapsed()));
-        }
-        let total: GpuCount = after.values().copied().sum();
-        for (group, &gpus) in after.iter().filter(|(group, gpus)| before.get(*group) < Some(gpus)) {
-            if gpus > spec.gpu_policy_max_per_group + spec.gpu_policy_surge
-                || total > spec.gpu_policy_max_total + spec.gpu_policy_surge
-            {
-                self.record.violations.push(format!(
-                    "at {} s, a request took {group} to {gpus} and the cluster to {total}",
-                    self.elapsed()
-                ));
-            }
-        }
-        Ok(())
-    }
-
-    fn audit_ending(&mut self, signal: &Signal) {
-        let Signal::Ended { instance, ending: ending @ (Ending::Terminated | Ending::ScaledIn), noticed: false } =
-            signal
-        else {
-            return;
-        };
-        if self.limits.as_ref().is_some_and(|spec| spec.lifecycle == Lifecycle::Destroy) {
-            return;
-        }
-        if let Some(life) = self.cluster.pods.iter().find(|life| life.instance.as_ref() == Some(instance)) {
-            self.record.violations.push(format!(
-                "at {} s, {instance} ended ({ending:?}) under {}",
-                self.elapsed(),
-                life.pod.name
-            ));
-        }
-    }
-
-    fn elapsed(&self) -> u64 {
-        self.now().since(START).as_secs()
+    /// Each copy of an event or a message, by how late it comes. Only events are ever lost.
+    pub(crate) fn copies(&mut self, fewest: u32) -> Vec<Duration> {
+        let Some(dice) = &mut self.unruly_delivery else { return vec![Duration::ZERO] };
+        let copies = if dice.u8(..4) == 0 { dice.u32(fewest..=3) } else { 1 };
+        (0..copies).map(|_| seconds(if dice.u8(..4) == 0 { dice.u64(..=MOST_LATENESS_S) } else { 0 })).collect()
     }
 
     fn publish(&mut self, function: Function, payload: &Value, delay: Duration) {
         for _ in 0..self.event_copies {
-            self.deliver(function, payload.clone(), delay);
+            for lateness in self.copies(0) {
+                self.deliver(function, payload.clone(), delay + lateness);
+            }
         }
     }
 }

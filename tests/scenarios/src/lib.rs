@@ -10,10 +10,10 @@ use spotfall_core::time::{Timestamp, minutes};
 use spotfall_core::units::{CapacityType, InstanceId, count};
 use spotfall_sim::cluster::Workload;
 use spotfall_sim::fleet::{Behaviour, Instance};
-use spotfall_sim::record::Moment;
+
+use spotfall_sim::Simulation;
 use spotfall_sim::weather::Weather;
 use spotfall_sim::world::{Call, Fate, World};
-use spotfall_sim::{START, Simulation};
 
 pub use spotfall_sim::weather::PLENTY;
 
@@ -151,14 +151,8 @@ impl Story {
         self.run(minutes(12));
         let world = self.world();
         assert_eq!(world.infrastructure_writes, writes, "it is still changing things");
-        assert_eq!(
-            world.fleet.groups.values().map(|group| group.desired).sum::<u32>(),
-            count(&world.fleet.running),
-            "desired is not what runs"
-        );
+        assert_eq!(world.leftovers(), [""; 0]);
         assert!(world.cluster.nodes.values().all(|node| !node.unschedulable), "a cordon is left");
-        assert!(world.fleet.groups.values().all(|group| !group.launches_suspended), "launches are left suspended");
-        assert!(world.fleet.running.iter().all(|instance| !instance.protected), "scale-in protection is left on");
     }
 
     pub fn ready(&self) -> u32 {
@@ -230,11 +224,7 @@ impl Story {
     }
 
     pub fn timeline(&self) -> String {
-        let line = |(time, moment): &(Timestamp, Moment)| match moment {
-            Moment::World(what) => format!("{:5} s  ({what})\n", time.0 - START.0),
-            Moment::Spotfall(decision) => format!("{:5} s  {decision}\n", time.0 - START.0),
-        };
-        self.world().record.timeline.iter().map(line).collect()
+        self.world().record.story()
     }
 }
 

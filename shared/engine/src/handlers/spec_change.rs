@@ -10,7 +10,7 @@ use crate::admission::admit;
 use crate::events::{self, Event};
 use crate::ports::{Ec2, Queue, Specs, Table};
 use crate::store::Store;
-use crate::{Context, Outcome};
+use crate::{Context, FaultKind, Outcome};
 
 pub struct SpecChange<'a> {
     pub context: Context<'a>,
@@ -25,7 +25,15 @@ impl SpecChange<'_> {
         let mut seen = BTreeSet::new();
         for record in events::parse(batch) {
             let outcome = match &record.event {
-                Event::SpecChange { cluster } if seen.insert(cluster.clone()) => self.admit_and_wake(cluster).await,
+                Event::SpecChange { cluster } if seen.insert(cluster.clone()) => {
+                    match self.admit_and_wake(cluster).await {
+                        // Retries would hold up every other cluster's changes in the shard.
+                        Err(fault) if fault.kind == FaultKind::Invalid => {
+                            dead_letter(self.context, record.raw, &fault.to_string()).await
+                        }
+                        other => other,
+                    }
+                }
                 Event::Malformed { cause } => dead_letter(self.context, record.raw, cause).await,
                 other => {
                     pass_over(other);

@@ -33,6 +33,8 @@ pub struct RunningInstance {
 pub struct Subnet {
     pub id: String,
     pub zone: String,
+    /// Unlike the name, the same in every account.
+    pub zone_id: String,
     pub vpc_id: String,
 }
 

@@ -13,6 +13,9 @@ use super::{Halt, Run};
 use crate::market::{self, PriceList};
 use crate::ports::{Cluster, Subnet};
 
+/// EKS takes no control plane subnets in these zones.
+const NO_CONTROL_PLANE: [&str; 3] = ["use1-az3", "usw1-az2", "cac1-az3"];
+
 /// On a cluster whose Secrets key is part of its foundation, and so must never be left out of it.
 pub(super) const OWN_KEY_TAG: &str = "spotfall:own-key";
 
@@ -98,7 +101,7 @@ impl Run<'_> {
         };
         let (named_workers, named_control) =
             (spec.worker_node_subnet_ids.as_slice(), spec.cluster.control_plane_subnet_ids.as_slice());
-        let control = if spec.create_cluster {
+        let mut control = if spec.create_cluster {
             first_of(&[named_control, &current, named_workers, &deployment.subnets])
         } else {
             current.clone()
@@ -114,6 +117,9 @@ impl Run<'_> {
             .or(spec.vpc_id.as_ref())
             .or(control.first().and_then(find).map(|subnet| &subnet.vpc_id));
         let vpc_id = vpc_id.filter(|_| !control.is_empty()).ok_or(Halt::NoNetwork)?.clone();
+        if cluster.is_none() && named_control.is_empty() {
+            control.retain(|id| find(id).is_none_or(|subnet| !NO_CONTROL_PLANE.contains(&subnet.zone_id.as_str())));
+        }
         let in_vpc = |id: &String| find(id).filter(|subnet| subnet.vpc_id == vpc_id);
         let resolve = |field, ids: &[String]| -> Result<Vec<&Subnet>, Halt> {
             ids.iter()

@@ -117,7 +117,14 @@ impl Fleet {
 
     pub fn find_subnets(&self, ids: &[String]) -> Vec<Subnet> {
         let found = self.subnets.iter().filter(|(id, _)| ids.contains(id));
-        found.map(|(id, zone)| Subnet { id: id.clone(), zone: zone.clone(), vpc_id: self.vpc_id.clone() }).collect()
+        found
+            .map(|(id, zone)| Subnet {
+                id: id.clone(),
+                zone: zone.clone(),
+                zone_id: self.zone_ids.get(zone).unwrap_or(zone).clone(),
+                vpc_id: self.vpc_id.clone(),
+            })
+            .collect()
     }
 
     /// With their prices.

@@ -69,6 +69,11 @@ impl Fleet {
         })
     }
 
+    /// How many more GPU Spot instances the zone would launch now.
+    pub fn spot_room(&self, zone: &str) -> u32 {
+        self.weather.least(zone, self.now, self.now + self.behaviour.notice).saturating_sub(count(self.on_spot(zone)))
+    }
+
     fn give_notices(&mut self) {
         let mut doomed = Vec::new();
         for zone in self.weather.zones() {
@@ -168,10 +173,7 @@ impl Fleet {
     fn attempt(&mut self, pool: &PoolName, wanted: u32) {
         let Some(group) = self.groups.get(pool) else { return };
         let room = match group.node_group.capacity_type {
-            CapacityType::Spot if group.instance_type.nvidia_gpus > GpuCount::ZERO => self
-                .weather
-                .least(&group.zone, self.now, self.now + self.behaviour.notice)
-                .saturating_sub(count(self.on_spot(&group.zone))),
+            CapacityType::Spot if group.instance_type.nvidia_gpus > GpuCount::ZERO => self.spot_room(&group.zone),
             CapacityType::OnDemand if !self.behaviour.on_demand_available => 0,
             _ => wanted,
         };

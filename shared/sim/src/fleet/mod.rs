@@ -119,6 +119,8 @@ pub struct Fleet {
     pub catalog: Catalog,
     /// Subnet ids and their zones.
     pub subnets: BTreeMap<String, String>,
+    /// By zone, where it matters.
+    pub zone_ids: BTreeMap<String, String>,
     /// Where the Spot price is not `Behaviour::spot_price_ratio` of On-Demand.
     pub zone_price_ratios: BTreeMap<String, f64>,
     pub groups: BTreeMap<PoolName, Group>,
@@ -160,6 +162,7 @@ impl Fleet {
             vpc_id,
             catalog: Catalog::default(),
             subnets,
+            zone_ids: BTreeMap::new(),
             zone_price_ratios: BTreeMap::new(),
             groups: BTreeMap::new(),
             templates: BTreeMap::new(),

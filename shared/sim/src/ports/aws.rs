@@ -16,20 +16,26 @@ use spotfall_engine::ports::{
 use spotfall_engine::{Outcome, Tags};
 
 use super::{Connection, Effect};
+use crate::faults::STALENESS;
 use crate::fleet::control_plane::{DEFAULT_VERSION, VERSIONS, default_addon_version};
 
 #[async_trait(?Send)]
 impl AutoScaling for Connection {
     async fn groups(&self, names: &[String]) -> Outcome<Vec<ScalingGroup>> {
-        self.read("DescribeAutoScalingGroups", |world| world.fleet.scaling_groups(names)).await
+        self.read("DescribeAutoScalingGroups", |world| world.describe_scaling_groups(names)).await
     }
 
     async fn recent_failures(&self, group: &str) -> Outcome<Vec<LaunchFailure>> {
-        self.read("DescribeScalingActivities", |world| world.fleet.failures(group)).await?
+        self.read("DescribeScalingActivities", |world| {
+            if world.lag.is_stale { Ok(Vec::new()) } else { world.fleet.failures(group) }
+        })
+        .await?
     }
 
     async fn change(&self, group: &str, change: &PoolChange) -> Outcome<()> {
-        self.call("ChangePool", Effect::Infrastructure(Some(change)), |world| world.change_pool(group, change)).await
+        let (group, sent) = (group.to_owned(), change.clone());
+        self.send_off("ChangePool", Effect::Infrastructure(Some(change)), move |world| world.change_pool(&group, &sent))
+            .await
     }
 
     async fn set_rebalancing(&self, group: &str, on: bool) -> Outcome<()> {
@@ -58,11 +64,21 @@ impl Alarms for Connection {
 #[async_trait(?Send)]
 impl Ec2 for Connection {
     async fn instances(&self, ids: &[InstanceId]) -> Outcome<Vec<RunningInstance>> {
-        self.read("DescribeInstances", |world| world.fleet.instances(ids)).await
+        self.read("DescribeInstances", |world| {
+            let is_too_new = |id: &InstanceId| {
+                let mut running = world.fleet.running.iter();
+                running.any(|instance| instance.id == *id && world.now().since(instance.launched_at) <= STALENESS)
+            };
+            let mut found = world.fleet.instances(ids);
+            found.retain(|instance| !(world.lag.is_stale && is_too_new(&instance.id)));
+            found
+        })
+        .await
     }
 
     async fn terminate(&self, id: &InstanceId) -> Outcome<()> {
         self.write("TerminateInstances", |world| {
+            world.audit_touch(id);
             world.fleet.terminate(id);
             Ok(())
         })

@@ -27,9 +27,12 @@ impl Kubernetes for Connection {
     }
 
     async fn set_cordon(&self, name: &str, cordoned: bool) -> Outcome<()> {
-        self.write(if cordoned { "Cordon" } else { "Uncordon" }, |world| {
-            for node in world.cluster.nodes.values_mut().filter(|node| node.name == name) {
+        let name = name.to_owned();
+        self.send_off(if cordoned { "Cordon" } else { "Uncordon" }, Effect::Infrastructure(None), move |world| {
+            if let Some((id, node)) = world.cluster.nodes.iter_mut().find(|(_, node)| node.name == name) {
                 (node.unschedulable, node.cordoned_by_us) = (cordoned, cordoned);
+                let id = id.clone();
+                world.audit_touch(&id);
             }
             Ok(())
         })
@@ -37,12 +40,19 @@ impl Kubernetes for Connection {
     }
 
     async fn evict(&self, pod: &PodRef) -> Outcome<Eviction> {
-        self.write("Evict", |world| Ok(world.cluster.evict(&pod.uid, world.fleet.now))).await
+        let uid = pod.uid.clone();
+        self.send_off("Evict", Effect::Infrastructure(None), move |world| {
+            world.audit_removal(&uid, true);
+            Ok(world.cluster.evict(&uid, world.fleet.now))
+        })
+        .await
     }
 
     async fn delete_pod(&self, pod: &PodRef) -> Outcome<()> {
-        self.write("DeletePod", |world| {
-            world.cluster.delete(&pod.uid, world.fleet.now);
+        let uid = pod.uid.clone();
+        self.send_off("DeletePod", Effect::Infrastructure(None), move |world| {
+            world.audit_removal(&uid, false);
+            world.cluster.delete(&uid, world.fleet.now);
             Ok(())
         })
         .await

@@ -21,6 +21,8 @@ pub(crate) struct Connection {
     pub world: Rc<RefCell<World>>,
     pub function: Function,
     pub dead: Rc<Cell<bool>>,
+    /// How many round trips lie behind it in sequence. Calls that are made side by side count as one.
+    pub trips: Rc<Cell<u32>>,
 }
 
 #[derive(Clone, Copy)]
@@ -46,40 +48,65 @@ impl Connection {
         effect: Effect<'_>,
         answer: impl FnOnce(&mut World) -> Outcome<T>,
     ) -> Outcome<T> {
-        self.take_turns().await;
-        let outcome = self.carry_out(operation, effect, answer);
-        if self.dead.get() {
-            std::future::pending::<()>().await;
-        }
-        outcome
+        let fate = self.fate_of(operation, effect).await;
+        self.carry_out(operation, effect, fate, answer).await
     }
 
-    fn carry_out<T>(
+    /// A write that can outlive its caller.
+    async fn send_off<T>(
         &self,
         operation: &'static str,
-        effect: Effect,
-        answer: impl FnOnce(&mut World) -> Outcome<T>,
+        effect: Effect<'_>,
+        answer: impl FnOnce(&mut World) -> Outcome<T> + 'static,
     ) -> Outcome<T> {
+        match self.fate_of(operation, effect).await {
+            Fate::LandLate(delay) => {
+                let lands_at = self.now() + delay;
+                self.world.borrow_mut().lag.postpone(lands_at, |world| drop(answer(world)));
+                Err(timeout(operation))
+            }
+            fate => self.carry_out(operation, effect, fate, answer).await,
+        }
+    }
+
+    async fn fate_of(&self, operation: &'static str, effect: Effect<'_>) -> Fate {
+        let trip = self.trips.get() + 1;
+        self.take_turns().await;
+        self.trips.set(self.trips.get().max(trip));
         let world = &mut *self.world.borrow_mut();
         let change = if let Effect::Infrastructure(change) = effect { change } else { None };
-        let call = Call { function: self.function, operation, writes: !matches!(effect, Effect::Read), change };
+        let call = Call { function: self.function, operation, writes: !matches!(effect, Effect::Read), change, trip };
         let mut interceptor = world.interceptor.take();
         let fate = interceptor.as_mut().map_or(Fate::Succeed, |intercept| intercept(call, world));
         world.interceptor = interceptor;
+        fate
+    }
+
+    async fn carry_out<T>(
+        &self,
+        operation: &'static str,
+        effect: Effect<'_>,
+        fate: Fate,
+        answer: impl FnOnce(&mut World) -> Outcome<T>,
+    ) -> Outcome<T> {
         if let Fate::Fail(kind) = fate {
             return Err(Fault::new(kind, operation, "a simulated fault"));
         }
-        let outcome = answer(world);
-        if matches!(effect, Effect::Infrastructure(_)) {
-            world.infrastructure_writes += 1;
-            world.settle();
-        }
-        self.dead.set(fate == Fate::LandAndDie);
-        if fate == Fate::Succeed {
+        let outcome = {
+            let world = &mut *self.world.borrow_mut();
+            world.lag.is_stale = fate == Fate::Stale;
+            let outcome = answer(world);
+            if matches!(effect, Effect::Infrastructure(_)) {
+                world.infrastructure_writes += 1;
+                world.settle();
+            }
             outcome
-        } else {
-            Err(Fault::new(FaultKind::Unknown, operation, "a simulated timeout"))
+        };
+        if fate == Fate::LandAndDie {
+            self.dead.set(true);
+            std::future::pending::<()>().await;
         }
+        if matches!(fate, Fate::Succeed | Fate::Stale) { outcome } else { Err(timeout(operation)) }
     }
 
     /// Gives way once before each call, so that invocations interleave. A dead one never goes on.
@@ -97,6 +124,10 @@ impl Connection {
         })
         .await;
     }
+}
+
+fn timeout(operation: &str) -> Fault {
+    Fault::new(FaultKind::Unknown, operation, "a simulated timeout")
 }
 
 impl Clock for Connection {

@@ -5,7 +5,7 @@ use serde_json::Value;
 use spotfall_core::time::Timestamp;
 use spotfall_engine::Outcome;
 use spotfall_engine::ports::{Expect, Item, Key, Queue, Queues, Specs, Table};
-use spotfall_engine::store::{self, HISTORY_PREFIX, HistoryEntry};
+use spotfall_engine::store::{self, ACCEPTED, Accepted, HISTORY_PREFIX, HistoryEntry};
 
 use super::{Connection, Effect};
 use crate::payloads::queue_message;
@@ -20,6 +20,27 @@ impl Specs for Connection {
 
     async fn clusters(&self) -> Outcome<Vec<String>> {
         self.read("Scan", |world| world.specs.keys().cloned().collect()).await
+    }
+}
+
+/// An `Expect` that can outlive its call: the revision that must be there, if there is any condition.
+struct Condition(Option<Option<String>>);
+
+impl From<Expect<'_>> for Condition {
+    fn from(expect: Expect) -> Condition {
+        Condition(match expect {
+            Expect::Anything => None,
+            Expect::Absent => Some(None),
+            Expect::Revision(revision) => Some(Some(revision.to_owned())),
+        })
+    }
+}
+
+impl Condition {
+    fn borrowed(&self) -> Expect<'_> {
+        self.0
+            .as_ref()
+            .map_or(Expect::Anything, |revision| revision.as_deref().map_or(Expect::Absent, Expect::Revision))
     }
 }
 
@@ -40,8 +61,13 @@ impl Table for Connection {
         expect: Expect<'_>,
         _expires_at: Option<Timestamp>,
     ) -> Outcome<String> {
-        self.call("PutItem", Effect::Bookkeeping, |world| {
-            let revision = world.state.put(key, body, expect)?;
+        let (cluster, item, expected) = (key.cluster.to_owned(), key.item.to_owned(), Condition::from(expect));
+        self.send_off("PutItem", Effect::Bookkeeping, move |world| {
+            let key = Key { cluster: &cluster, item: &item };
+            let revision = world.state.put(key, body, expected.borrowed())?;
+            if let Some(item) = world.state.get(key).filter(|_| key.item == ACCEPTED) {
+                world.limits.accepted.push((world.fleet.now, store::decode::<Accepted>(item)?.spec));
+            }
             if let Some(item) = world.state.get(key).filter(|_| key.item.starts_with(HISTORY_PREFIX)) {
                 let entry: HistoryEntry = store::decode(item)?;
                 world
@@ -63,10 +89,16 @@ impl Table for Connection {
 impl Queues for Connection {
     async fn send(&self, queue: Queue, body: String, delay: Duration) -> Outcome<()> {
         self.call("SendMessage", Effect::Bookkeeping, |world| {
-            match queue {
-                Queue::Reconcile => world.deliver(Function::Reconcile, queue_message(&body), delay),
-                Queue::Provision => world.deliver(Function::Provision, queue_message(&body), delay),
-                Queue::DeadLetters => world.dead_letters.push(body.into()),
+            let function = match queue {
+                Queue::Reconcile => Function::Reconcile,
+                Queue::Provision => Function::Provision,
+                Queue::DeadLetters => {
+                    world.dead_letters.push(body.into());
+                    return Ok(());
+                }
+            };
+            for lateness in world.copies(1) {
+                world.deliver(function, queue_message(&body), delay + lateness);
             }
             Ok(())
         })

@@ -2,8 +2,8 @@
 
 mod alarms;
 mod caps;
-mod chaos;
 mod consolidation;
+mod crashes;
 mod events;
 mod failover;
 mod fit;

@@ -1,0 +1,52 @@
+//! The fault sweep: one storm for each seed, judged by what the simulated world shows.
+
+mod mishaps;
+mod storm;
+mod users;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use spotfall_core::time::parse_span;
+
+use crate::storm::Tally;
+
+const MOST_FAILURES: u32 = 10;
+
+#[derive(Parser)]
+struct Arguments {
+    /// The first seed
+    #[arg(long, default_value = "0")]
+    from: u64,
+    /// How many seeds to run. With 1, the storm's timeline is printed
+    #[arg(long, default_value = "300")]
+    seeds: u64,
+    /// Run for this long instead, such as 30m
+    #[arg(long, value_parser = parse_span, conflicts_with = "seeds")]
+    time: Option<Duration>,
+}
+
+fn main() -> ExitCode {
+    let Arguments { from, seeds, time } = Arguments::parse();
+    let started = Instant::now();
+    let (mut tally, mut storms, mut failures) = (Tally::new(), 0, 0);
+    while failures < MOST_FAILURES && time.map_or(storms < seeds, |time| started.elapsed() < time) {
+        let seed = from + storms;
+        storms += 1;
+        let faults =
+            std::panic::catch_unwind(|| storm::run(seed, seeds == 1)).map_or(vec!["a panic".to_owned()], |outcome| {
+                outcome.tally.into_iter().for_each(|(what, times)| *tally.entry(what).or_default() += times);
+                outcome.faults
+            });
+        failures += u32::from(!faults.is_empty());
+        faults.iter().take(3).for_each(|fault| println!("seed {seed}: {fault}"));
+    }
+    tally.iter().for_each(|(what, times)| println!("{times:>12}  {what}"));
+    println!("{storms} storms from seed {from} in {} s, and {failures} failed", started.elapsed().as_secs());
+    if failures == 0 {
+        return ExitCode::SUCCESS;
+    }
+    println!("To see one: --from SEED --seeds 1");
+    ExitCode::FAILURE
+}
