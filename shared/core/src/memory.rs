@@ -161,7 +161,10 @@ pub struct Drain {
     pub cause: DrainCause,
     /// The node, if this drain is what cordons it.
     pub cordoned_node: Option<String>,
+    /// When it began, or last made headway.
     pub since: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pods_left: Option<u32>,
     pub cordon_seen_at: Option<Timestamp>,
     pub terminated_at: Option<Timestamp>,
 }

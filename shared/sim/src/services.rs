@@ -11,17 +11,38 @@ use spotfall_engine::{Fault, FaultKind, Outcome};
 pub struct StateTable {
     items: BTreeMap<(String, String), Item>,
     writes: u64,
+    /// Counted only if set, since measuring items is slow.
+    pub units: Option<Units>,
+}
+
+/// As DynamoDB would bill them, taking an item's size to be that of its JSON.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Units {
+    pub read: usize,
+    pub written: usize,
+    pub largest_item_bytes: usize,
 }
 
 fn owned(key: Key) -> (String, String) {
     (key.cluster.to_owned(), key.item.to_owned())
 }
 
-impl StateTable {
-    pub fn items(&self) -> impl Iterator<Item = &Item> {
-        self.items.values()
+impl Units {
+    pub fn count_read<'v>(&mut self, bodies: impl IntoIterator<Item = &'v Value>) {
+        self.read += bodies.into_iter().map(size).sum::<usize>().div_ceil(4096).max(1);
     }
 
+    pub fn count_write(&mut self, body: &Value) {
+        self.written += size(body).div_ceil(1024);
+        self.largest_item_bytes = self.largest_item_bytes.max(size(body));
+    }
+}
+
+fn size(body: &Value) -> usize {
+    body.to_string().len()
+}
+
+impl StateTable {
     pub fn get(&self, key: Key) -> Option<&Item> {
         self.items.get(&owned(key))
     }
@@ -32,9 +53,16 @@ impl StateTable {
             .map(|(_, item)| item)
     }
 
+    /// Counts one read of `found`.
+    pub fn billed(&mut self, found: Vec<Item>) -> Vec<Item> {
+        self.units.iter_mut().for_each(|units| units.count_read(found.iter().map(|item| &item.body)));
+        found
+    }
+
     pub fn put(&mut self, key: Key, body: Value, expect: Expect) -> Outcome<String> {
         self.require(key, expect)?;
         self.writes += 1;
+        self.units.iter_mut().for_each(|units| units.count_write(&body));
         let revision = self.writes.to_string();
         self.items.insert(owned(key), Item { name: key.item.to_owned(), revision: revision.clone(), body });
         Ok(revision)
@@ -43,6 +71,7 @@ impl StateTable {
     pub fn delete(&mut self, key: Key, expect: Expect) -> Outcome<()> {
         self.require(key, expect)?;
         self.items.remove(&owned(key));
+        self.units.iter_mut().for_each(|units| units.written += 1);
         Ok(())
     }
 

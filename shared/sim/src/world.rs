@@ -18,7 +18,7 @@ use crate::audit::Limits;
 use crate::cluster::Cluster;
 use crate::faults::Lag;
 pub use crate::faults::{Call, Fate, Interceptor};
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, Signal};
 use crate::record::Record;
 pub use crate::services::{Delivery, Function, StateTable};
 use crate::{START, payloads};
@@ -95,6 +95,13 @@ impl World {
         self.specs.insert(cluster, document);
     }
 
+    /// Leaves the pools to someone else: no function is given any more work, and no cap is audited.
+    pub fn uninstall(&mut self) {
+        self.specs.clear();
+        self.deliveries.clear();
+        (self.event_copies, self.limits) = (0, Limits::default());
+    }
+
     pub fn status(&self) -> Status {
         let item = self.state.get(Key { cluster: &self.fleet.cluster_name, item: STATUS });
         item.and_then(|item| store::decode(item).ok()).unwrap_or_default()
@@ -131,6 +138,9 @@ impl World {
         self.fleet.advance(now);
         for signal in std::mem::take(&mut self.fleet.signals) {
             self.audit_ending(&signal);
+            if let Signal::AtRisk { instance } = &signal {
+                self.record.note(now, format!("AWS says that {instance} is at risk"));
+            }
             self.publish(Function::Interruption, &payloads::of_signal(&signal, now), self.event_delay);
         }
         self.cluster.advance(now, &self.fleet.running);

@@ -1,1 +1,53 @@
-fn main() {}
+//! Benchmarks in the simulated world. Each prints Markdown, and `docs/benchmarks.md` has the method.
+
+mod chart;
+mod comparison;
+mod contest;
+mod peers;
+mod planning;
+mod reaction;
+mod running_cost;
+mod score;
+
+use std::error::Error;
+use std::path::PathBuf;
+
+use clap::Parser;
+
+#[derive(Parser)]
+enum Benchmark {
+    /// Spotfall beside models of Karpenter, Cluster Autoscaler and SpotHedge
+    Peers {
+        /// A folder with spot/ and demand/
+        data: PathBuf,
+        /// Run only this part
+        #[arg(long)]
+        only: Option<comparison::Part>,
+        /// Draw the steady part's trade-off into this SVG file
+        #[arg(long)]
+        chart: Option<PathBuf>,
+    },
+    /// The planner's time, at two sizes of cluster
+    Planning,
+    /// Round trips and seconds from a notice or a pending pod to the request for a node
+    Reaction,
+    /// Spotfall's own bill
+    RunningCost,
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    match Benchmark::parse() {
+        Benchmark::Peers { data, only, chart } => comparison::run(&data, only, chart.as_deref())?,
+        Benchmark::Planning => planning::run(),
+        Benchmark::Reaction => reaction::run(),
+        Benchmark::RunningCost => running_cost::run(),
+    }
+    Ok(())
+}
+
+fn print_table(header: &[impl AsRef<str>], rows: impl IntoIterator<Item = Vec<String>>) {
+    let header: Vec<_> = header.iter().map(AsRef::as_ref).collect();
+    println!("| {} |\n|{}", header.join(" | "), "---|".repeat(header.len()));
+    rows.into_iter().for_each(|row| println!("| {} |", row.join(" | ")));
+    println!();
+}

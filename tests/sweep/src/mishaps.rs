@@ -54,7 +54,7 @@ pub fn interceptor(mut dice: Rng, tally: Rc<RefCell<Tally>>, tells: bool) -> Int
             (Fate::Succeed, "calls that worked")
         };
         *tally.borrow_mut().entry(name).or_default() += 1;
-        if tells && (fate != Fate::Succeed || call.change.is_some()) {
+        if tells && (fate != Fate::Succeed || call.change.is_some() || call.operation.starts_with("Update")) {
             world.record.note(now, format!("{:?}: {} {:?}: {fate:?}", call.function, call.operation, call.change));
         }
         fate

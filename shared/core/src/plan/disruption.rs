@@ -6,6 +6,7 @@ use super::draft::Draft;
 use super::survey::{BOOT_TIMEOUT, Machine, Survey};
 use crate::kubernetes::{ClusterView, DisruptionBudget, Owner, Placement, Pod};
 use crate::reason::Blocker;
+use crate::time::Timestamp;
 
 /// At most one in this many of a workload's pods is moved at a time, whatever its budget allows.
 const MOVING_SHARE: u32 = 4;
@@ -22,6 +23,15 @@ struct Replicas {
     disturbed: u32,
 }
 
+pub(super) fn at_a_time(replicas: u32) -> u32 {
+    (replicas / MOVING_SHARE).max(1)
+}
+
+/// A pod that has been failing for long is not about to come up, and waiting for it would never end.
+pub(super) fn is_starting(pod: &Pod, now: Timestamp) -> bool {
+    !pod.ready && pod.deletion.is_none() && now.since(pod.created_at) < 2 * BOOT_TIMEOUT
+}
+
 pub(super) fn pod_that_must_stay(machine: &Machine) -> Option<Blocker> {
     machine.evictable().find_map(|pod| match (pod.protected_by, &pod.owner) {
         (Some(by), _) => Some(Blocker::Protected { pod: pod.full_name(), by: by.to_owned() }),
@@ -36,10 +46,8 @@ impl<'a> Disruptions<'a> {
         for pod in view.pods.iter().filter(|pod| matches!(pod.placement, Placement::Bound(_))) {
             let Some(controller) = pod.controller() else { continue };
             let replicas = workloads.entry(controller).or_default();
-            replicas.total += 1;
-            // A pod that has been failing for long is not about to come up, and waiting for it would never end.
-            replicas.disturbed +=
-                u32::from(!pod.ready && pod.deletion.is_none() && survey.now.since(pod.created_at) < 2 * BOOT_TIMEOUT);
+            replicas.total += u32::from(!pod.is_ray_head);
+            replicas.disturbed += u32::from(is_starting(pod, survey.now));
         }
         let budgets = view.budgets.iter().map(|budget| (budget, budget.disruptions_allowed)).collect();
         let mut disruptions = Disruptions { budgets, workloads };
@@ -69,7 +77,7 @@ impl<'a> Disruptions<'a> {
                 .and_then(|controller| self.workloads.get(controller))
                 .is_none_or(|replicas| replicas.total < 2)
         };
-        machine.work().filter(|pod| pod.deletion.is_none() && !pod.restartable).find_map(|pod| {
+        machine.evictable().filter(|pod| !pod.restartable).find_map(|pod| {
             if pod.runs_to_completion || pod.gang.is_some() {
                 Some(Blocker::WouldLoseWork { pod: pod.full_name() })
             } else {
@@ -82,7 +90,7 @@ impl<'a> Disruptions<'a> {
     pub fn siblings_starting(&self, machine: &Machine) -> Option<Blocker> {
         let pod = machine.evictable().filter(|pod| pod.ready).find(|pod| {
             let replicas = pod.controller().and_then(|controller| self.workloads.get(controller));
-            replicas.is_some_and(|replicas| replicas.disturbed >= (replicas.total / MOVING_SHARE).max(1))
+            replicas.is_some_and(|replicas| replicas.disturbed >= at_a_time(replicas.total))
         })?;
         Some(Blocker::SiblingsStarting { pod: pod.full_name() })
     }

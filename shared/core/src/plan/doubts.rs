@@ -6,12 +6,14 @@ use std::time::Duration;
 use super::draft::Draft;
 use super::supply::{Bin, Supply};
 use super::survey::PoolView;
-use crate::kubernetes::{Placement, Pod};
+use crate::kubernetes::{Node, Placement, Pod};
 use crate::memory::Doubt;
 use crate::time::{minutes, seconds};
 
 /// How long the scheduler gets to use room that we can see, before we take it to know better.
 const SCHEDULER_GRACE: Duration = seconds(30);
+/// From joining until a node is usable and the scheduler has had its grace, as a rule.
+const JOINING: Duration = minutes(3);
 const DOUBT_LIFETIME: Duration = minutes(60);
 /// Keeps the memory item small. Pods beyond it wait for a place.
 const MAX_DOUBTS: usize = 300;
@@ -38,7 +40,10 @@ pub(super) fn ruled_out<'a>(pod: &'a Pod, draft: &mut Draft, supply: &Supply<'a>
     let doubt = draft.memory.doubts.get(&pod.uid).filter(|doubt| draft.now.since(doubt.since) >= SCHEDULER_GRACE)?;
     let ask = supply.ask(pod);
     let spurned = supply.bins().iter().filter(|bin| {
-        bin.empty && idle_for(bin, draft).is_some_and(|idle| idle >= SCHEDULER_GRACE) && bin.room_for(&ask) > 0
+        let stood_empty = bin.empty && idle_for(bin, draft).is_some_and(|idle| idle >= SCHEDULER_GRACE);
+        // Other pods may fill each new node before it has stood empty.
+        let came_since = |node: &Node| node.created_at > doubt.since && draft.now.since(node.created_at) >= JOINING;
+        (stood_empty || bin.node().is_some_and(came_since)) && bin.room_for(&ask) > 0
     });
     let places: BTreeSet<_> =
         spurned.filter_map(|bin| bin.pool.as_ref().map(place)).chain(doubt.ruled_out.iter().cloned()).collect();

@@ -16,6 +16,7 @@ use crate::units::{GpuCount, InstanceId, Rate, count};
 /// How long a pool is passed over after a setback.
 const COOLDOWN: Duration = minutes(3);
 const MAX_DOUBLINGS: u32 = 4;
+const MAX_DRAINS: usize = 200;
 const NAMES_SHOWN: usize = 3;
 const STALE_READS: Duration = seconds(15);
 
@@ -181,9 +182,9 @@ impl Draft {
         Rate(view.pool.price().0.saturating_add(self.premiums[view.index]))
     }
 
-    /// Its desired size is on the way down. A raise computed from it now would come out too high.
+    /// Its desired size is on the way down, or a raise may still be in flight and could overtake another.
     pub fn is_shrinking(&self, view: &PoolView) -> bool {
-        self.kept[view.index].stale || view.noticed_slots() + self.withdrawals[view.index] > 0
+        self.kept[view.index].stale || !view.settled || view.noticed_slots() + self.withdrawals[view.index] > 0
     }
 
     pub fn launch(&mut self, view: &PoolView, cause: LaunchCause) {
@@ -270,6 +271,11 @@ impl Draft {
         Stretch { group: self.moving(survey, &view.pool.group) > 0, cluster: !self.memory.moves.is_empty() }
     }
 
+    /// Drains that can wait do so beyond a number that keeps the memory item small, and a pass short.
+    pub fn has_enough_drains(&self) -> bool {
+        self.memory.drains.len() >= MAX_DRAINS
+    }
+
     pub fn is_draining(&self, machine: &Machine) -> bool {
         self.memory.drains.contains_key(machine.id)
     }
@@ -308,7 +314,14 @@ impl Draft {
         let kept = &mut self.kept[machine.pool.index];
         kept.members -= 1;
         kept.ready -= u32::from(machine.stage == Stage::Ready);
-        let drain = Drain { cause, cordoned_node: None, since: self.now, cordon_seen_at: None, terminated_at: None };
+        let drain = Drain {
+            cause,
+            cordoned_node: None,
+            since: self.now,
+            pods_left: None,
+            cordon_seen_at: None,
+            terminated_at: None,
+        };
         self.memory.drains.insert(machine.id.clone(), drain);
         self.decisions.push(Decision::Drain {
             instance: machine.id.clone(),

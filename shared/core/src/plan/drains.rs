@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use super::disruption::pod_that_must_stay;
 use super::draft::Draft;
-use super::survey::{Machine, Stage, Survey};
+use super::lowering;
+use super::pace::Pace;
+use super::survey::{BOOT_TIMEOUT, Machine, Stage, Survey};
 use crate::action::{Action, PodRef, PoolChange};
-use crate::kubernetes::Node;
+use crate::kubernetes::{Node, Pod};
 use crate::memory::Drain;
 use crate::reason::{CallOff, Decision, DrainCause, WaitReason};
 use crate::time::{minutes, seconds};
@@ -20,10 +22,10 @@ pub(super) const REST_AFTER_TIMEOUT: Duration = minutes(30);
 /// Terminating has no idempotency token, and a second call could decrement twice.
 pub(super) const TERMINATE_RETRY: Duration = seconds(30);
 
-/// The cordon that `machine` still needs, and its evictions if `evicting`.
-pub(super) fn drain_action(machine: &Machine, node: &Node, evicting: bool) -> Option<Action> {
+/// The cordon that `machine` still needs, and the eviction of each pod that is `due`.
+pub(super) fn drain_action(machine: &Machine, node: &Node, mut due: impl FnMut(&Pod) -> bool) -> Option<Action> {
     let cordon = !node.unschedulable;
-    let evict: Vec<_> = machine.evictable().filter(|_| evicting).map(PodRef::from).collect();
+    let evict: Vec<_> = machine.evictable().filter(|pod| due(pod)).map(PodRef::from).collect();
     (cordon || !evict.is_empty()).then(|| Action::Drain { node: node.name.clone(), cordon, evict })
 }
 
@@ -31,6 +33,10 @@ pub(super) fn drain_action(machine: &Machine, node: &Node, evicting: bool) -> Op
 pub(super) fn review(survey: &Survey, draft: &mut Draft) {
     for machine in survey.members() {
         let Some(drain) = draft.memory.drains.get(machine.id) else { continue };
+        // The last call to terminate it may still land.
+        if drain.terminated_at.is_some_and(|at| survey.now < at + TERMINATE_RETRY) {
+            continue;
+        }
         let Some(why) = reason_to_stop(machine, drain, survey) else { continue };
         if why == CallOff::OutOfTime {
             draft.memory.spared_until.insert(machine.id.clone(), survey.now + REST_AFTER_TIMEOUT);
@@ -45,7 +51,7 @@ fn reason_to_stop(machine: &Machine, drain: &Drain, survey: &Survey) -> Option<C
         _ if machine.pool.updating && drain.terminated_at.is_none() => Some(CallOff::PoolUpdating),
         DrainCause::Unusable => (machine.stage == Stage::Ready).then_some(CallOff::NoLongerNeeded),
         DrainCause::Idle if !machine.is_idle() => Some(CallOff::PodArrived),
-        DrainCause::Maintenance => stuck.then_some(CallOff::OutOfTime),
+        DrainCause::Maintenance if survey.is_last_call(machine) => stuck.then_some(CallOff::OutOfTime),
         _ if pod_that_must_stay(machine).is_some() => Some(CallOff::PodArrived),
         _ => stuck.then_some(CallOff::OutOfTime),
     }
@@ -71,8 +77,11 @@ pub(super) fn call_off_idle_drains(survey: &Survey, draft: &mut Draft) {
 pub(super) fn stand_down(survey: &Survey, draft: &mut Draft) {
     for machine in survey.members() {
         let cordoned = machine.node.filter(|node| node.cordoned_by_us);
-        let terminated = draft.memory.drains.get(machine.id).is_some_and(|drain| drain.terminated_at.is_some());
-        if let Some(node) = cordoned.filter(|_| !terminated) {
+        let terminated_at = draft.memory.drains.get(machine.id).and_then(|drain| drain.terminated_at);
+        if terminated_at.is_some_and(|at| !draft.reached(at + TERMINATE_RETRY)) {
+            continue;
+        }
+        if let Some(node) = cordoned {
             draft.actions.push(Action::Uncordon { node: node.name.clone() });
             draft.wake_in(EVICTION_RETRY);
         } else if survey.kubernetes.is_some() {
@@ -86,18 +95,19 @@ pub(super) fn stand_down(survey: &Survey, draft: &mut Draft) {
 }
 
 pub(super) fn advance(survey: &Survey, draft: &mut Draft) {
-    if survey.kubernetes.is_none() {
-        return;
-    }
+    let Some(view) = survey.kubernetes else { return };
+    let mut pace = Pace::new(view, survey.now, &draft.memory);
     let mut surplus: Vec<_> = survey.pools.iter().map(|view| view.surplus()).collect();
     for machine in survey.members() {
         match draft.memory.drains.remove(machine.id) {
             Some(mut drain) => {
-                step(machine, &mut drain, draft, &mut surplus[machine.pool.index]);
+                if empty(machine, &mut drain, draft, &mut pace) {
+                    terminate(machine, &mut drain, draft, &mut surplus[machine.pool.index]);
+                }
                 draft.memory.drains.insert(machine.id.clone(), drain);
             }
             None if draft.is_yielding(machine) => {
-                draft.actions.extend(machine.node.and_then(|node| drain_action(machine, node, false)));
+                draft.actions.extend(machine.node.and_then(|node| drain_action(machine, node, |_| false)));
             }
             // Whatever became of the drain, our cordon must not outlive it.
             None => draft.actions.extend(
@@ -110,28 +120,41 @@ pub(super) fn advance(survey: &Survey, draft: &mut Draft) {
     }
 }
 
-fn step(machine: &Machine, drain: &mut Drain, draft: &mut Draft, surplus: &mut u32) {
-    let now = draft.now;
-    if let Some(node) = machine.node {
+/// Returns whether the node is cordoned and empty.
+fn empty(machine: &Machine, drain: &mut Drain, draft: &mut Draft, pace: &mut Pace) -> bool {
+    let (now, pods_left) = (draft.now, count(&machine.workloads));
+    let is_empty = match machine.node {
+        // A lifecycle hook can keep a terminated instance running, and it would then join with no cordon.
+        None => drain.cause == DrainCause::Unusable || now.since(drain.since) >= BOOT_TIMEOUT,
         // Evictions wait until the cordon shows, and the pods have been read again.
-        draft.actions.extend(drain_action(machine, node, node.unschedulable));
-        if !node.unschedulable {
+        Some(node) if !node.unschedulable => {
+            draft.actions.extend(drain_action(machine, node, |_| false));
             // Only the first try hurries: a cordon that keeps failing must not spin the pass.
             draft.again |= drain.cordoned_node.replace(node.name.clone()).is_none();
             drain.cordon_seen_at = None;
-        } else {
-            drain.cordon_seen_at.get_or_insert(now);
+            false
         }
-        let settled = drain.cordon_seen_at.is_some_and(|seen| draft.reached(seen + CORDON_SETTLE));
-        if !settled || !machine.workloads.is_empty() {
-            draft.wait(
-                machine.subject(),
-                WaitReason::Draining { cause: drain.cause, pods_left: count(&machine.workloads) },
-            );
-            draft.wake_in(EVICTION_RETRY);
-            return;
+        Some(node) => {
+            let mut is_paced = false;
+            draft.actions.extend(drain_action(machine, node, |pod| {
+                let is_due = !drain.cause.is_move() || pace.admits(pod);
+                is_paced |= !is_due;
+                is_due
+            }));
+            if drain.pods_left.replace(pods_left) > Some(pods_left) || is_paced {
+                drain.since = now;
+            }
+            draft.reached(*drain.cordon_seen_at.get_or_insert(now) + CORDON_SETTLE) && pods_left == 0
         }
+    };
+    if !is_empty {
+        draft.wait(machine.subject(), WaitReason::Draining { cause: drain.cause, pods_left });
+        draft.wake_in(EVICTION_RETRY);
     }
+    is_empty
+}
+
+fn terminate(machine: &Machine, drain: &mut Drain, draft: &mut Draft, surplus: &mut u32) {
     if drain.terminated_at.is_some_and(|at| !draft.reached(at + TERMINATE_RETRY)) {
         return;
     }
@@ -142,11 +165,25 @@ fn step(machine: &Machine, drain: &mut Drain, draft: &mut Draft, surplus: &mut u
     // An instance above desired holds no slot. Decrementing for it would make Auto Scaling end another.
     let decrement = *surplus == 0;
     *surplus = surplus.saturating_sub(1);
-    drain.terminated_at = Some(now);
+    if decrement && machine.pool.pool.is_spot() && machine.pool.is_rebalanced() {
+        // If Capacity Rebalancing has just replaced it unseen, this takes desired below the instances that stay.
+        lowering::protect_all(&machine.pool, draft);
+    }
+    drain.terminated_at = Some(draft.now);
     draft.change(&machine.pool, PoolChange::Terminate { instance: machine.id.clone(), decrement });
     draft.decisions.push(Decision::Terminate {
         instance: machine.id.clone(),
         pool: machine.pool.pool.reference(),
         cause: drain.cause,
     });
+}
+
+impl DrainCause {
+    /// The pods have room elsewhere, and nothing presses.
+    pub(super) fn is_move(self) -> bool {
+        matches!(
+            self,
+            DrainCause::ReturnToSpot | DrainCause::Underused | DrainCause::OnDemandFloor | DrainCause::PoolRetired
+        )
+    }
 }

@@ -58,6 +58,9 @@ pub(super) fn shed(survey: &Survey, draft: &mut Draft, disruptions: &mut Disrupt
             }
         }
         for machine in &candidates {
+            if draft.has_enough_drains() {
+                return;
+            }
             if draft.is_draining(machine) || passed(survey, draft, &ledger, &machine.pool, scope).is_none() {
                 continue;
             }

@@ -45,6 +45,7 @@ pub(super) fn serve<'a>(board: &mut Board<'_, 'a>, view: &'a ClusterView) -> Hel
     let rebalancer = Rebalancer::new(board.draft, backlog.map(|view| view.pool.group.as_str()).collect());
     let mut growth = Growth { board, classes, gangs, rebalancer, floors_given_up: BTreeSet::new() };
     growth.run();
+    growth.rebalancer.keep_overdue(growth.board);
     growth.report()
 }
 

@@ -43,7 +43,11 @@ pub(super) fn shrink(board: &mut Board) {
 fn remove<'a>(board: &mut Board<'_, 'a>, machine: &Machine<'a>) {
     let (survey, draft, group) = (board.survey, &*board.draft, machine.group_name());
     let floor = floor(survey, draft, group);
-    if board.supply.is_claimed(machine) || draft.size(survey, group) <= floor || draft.ready(survey, group) <= floor {
+    if draft.has_enough_drains()
+        || board.supply.is_claimed(machine)
+        || draft.size(survey, group) <= floor
+        || draft.ready(survey, group) <= floor
+    {
         return;
     }
     match board.disruptions.blocker(machine, draft).or_else(|| board.supply.vacate_onto_ready_nodes(machine).err()) {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::draft::Draft;
 use super::drains::TERMINATE_RETRY;
+use super::ledger::Stretch;
 use super::requests::POLL;
 use super::survey::{Machine, PoolView, Survey};
 use crate::action::PoolChange;
@@ -30,10 +31,14 @@ const PROTECTION_LIFETIME: Duration = minutes(2);
 
 /// Whether growth should wait a round, so that demand is withdrawn before it is placed elsewhere.
 /// A withdrawal that keeps failing stops holding it up: its slots stay charged instead.
+/// Nor does a notice hold it up when there is room for the replacement beside the slot that is lost.
 pub(super) fn comes_first(survey: &Survey, draft: &Draft) -> bool {
+    let mut doubled = draft.ledger.clone();
+    survey.pools.iter().for_each(|view| doubled.add(view, view.noticed_slots()));
     survey.pools.iter().any(|view| {
         let rounds = draft.memory.pools.get(&view.pool.name).map_or(0, |memory| memory.lowering_rounds);
-        has_slots_to_free(view, draft) && rounds < URGENT_ROUNDS
+        let can_wait = draft.withdrawals[view.index] == 0 && doubled.passed(survey, view, 0, Stretch::NONE).is_none();
+        has_slots_to_free(view, draft) && rounds < URGENT_ROUNDS && !can_wait
     })
 }
 
@@ -79,6 +84,17 @@ fn step_down(survey: &Survey, view: &PoolView, draft: &mut Draft) {
         let trouble = draft.cooling(view).map(|(trouble, _)| trouble.clone());
         draft.change(view, PoolChange::SetDesired { desired: view.desired - nodes });
         draft.decisions.push(Decision::Withdraw { pool: view.pool.reference(), nodes, trouble });
+    }
+}
+
+/// Once in a plan, and with no wait for the protection to show.
+pub(super) fn protect_all(view: &PoolView, draft: &mut Draft) {
+    let listed = view.scaling.iter().flat_map(|scaling| &scaling.instances);
+    let exposed = listed.filter(|instance| instance.state == InstanceState::InService && !instance.protected);
+    let instances: Vec<_> = exposed.map(|instance| instance.id.clone()).collect();
+    let now = draft.now;
+    if instances.len() > 1 && draft.pool_memory(view).protected_at.replace(now) != Some(now) {
+        draft.change(view, PoolChange::Protect { instances, protected: true });
     }
 }
 

@@ -22,6 +22,7 @@ mod moves;
 mod neighbours;
 mod notices;
 mod outlook;
+mod pace;
 mod purposes;
 mod readiness;
 mod rebalance;

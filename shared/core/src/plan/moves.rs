@@ -18,8 +18,6 @@ use crate::time::{Timestamp, minutes, seconds};
 const MOVING_SHARE: u32 = 4;
 const MOVE_TIMEOUT: Duration = minutes(45);
 const MOVE_POLL: Duration = seconds(15);
-/// From this long before maintenance, a node is drained whatever runs on it: AWS would stop it with no SIGTERM.
-const LAST_CALL: Duration = minutes(10);
 
 pub(super) fn advance<'a>(board: &mut Board<'_, 'a>, held_back: &HeldBack) {
     let mut anchors = Anchors::count(board);
@@ -68,8 +66,8 @@ pub(super) fn advance<'a>(board: &mut Board<'_, 'a>, held_back: &HeldBack) {
     }
 }
 
-fn is_last_call(board: &mut Board, machine: &Machine) -> bool {
-    purposes::maintenance_at(board, machine).is_some_and(|start| board.draft.reached(start - LAST_CALL))
+fn is_last_call(board: &Board, machine: &Machine) -> bool {
+    board.survey.is_last_call(machine)
         && !machine.pool.updating
         && !board.draft.memory.spared_until.contains_key(machine.id)
 }
@@ -99,7 +97,9 @@ impl<'a> Mover<'_, '_, 'a> {
             return None;
         }
         // One of its own replicas taking the replacement costs nothing. A stranger would leave it without a node.
-        let is_sibling = |controller: &Option<&str>| machine.work().any(|pod| pod.controller() == *controller);
+        let is_sibling = |controller: &Option<&str>| {
+            self.purpose != Purpose::Cover && machine.work().any(|pod| pod.controller() == *controller)
+        };
         if !held_back.get(group).into_iter().flatten().all(is_sibling) {
             return self.blocked(Blocker::OthersWaiting);
         }
@@ -126,9 +126,10 @@ impl<'a> Mover<'_, '_, 'a> {
             // A waiting pod has the replacement. The group stands above its limit until this node goes.
             Err(_) if self.purpose != Purpose::Cover && self.stands_above_limit() => {
                 let mut bins = self.board.supply.bins().iter();
-                let coming = bins
+                let mut room = self.rehousing.on_probation(self.board);
+                room.coming = bins
                     .any(|bin| bin.node().is_none() && bin.pool.is_some_and(|view| self.rehousing.is_target(&view)));
-                self.drain_unless(coming)
+                self.finish(room)
             }
             Err(failure) => {
                 self.board.draft.end_move(self.machine);

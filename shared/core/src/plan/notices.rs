@@ -52,7 +52,7 @@ fn empty(survey: &Survey, machine: &Machine, node: &Node, notice: &Notice, draft
         .map_or(Notice::WARNING, |group| group.drain_before);
     let evict_at = notice.deadline - lead;
     let evicting = lead >= Notice::WARNING || draft.reached(evict_at);
-    if let Some(action) = drain_action(machine, node, evicting) {
+    if let Some(action) = drain_action(machine, node, |_| evicting) {
         draft.actions.push(action);
         draft.wake_in(EVICTION_RETRY);
     }

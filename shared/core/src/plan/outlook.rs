@@ -10,7 +10,7 @@ use super::draft::Draft;
 use super::survey::{Machine, PoolView, Survey};
 use crate::kubernetes::Pod;
 use crate::memory::Hold;
-use crate::snapshot::Notice;
+
 use crate::spec::Group;
 use crate::time::{Timestamp, minutes};
 
@@ -115,8 +115,8 @@ fn slowest_start<'p>(pods: impl Iterator<Item = &'p Pod>) -> Option<Duration> {
 }
 
 /// In seconds of the node's On-Demand price: the outage after a notice, and the restart on the way back.
+/// Late draining shortens the outage, and that is left as a gain rather than spent on more risk.
 fn cost_of_a_loss(group: &Group, start_up: Option<Duration>) -> f64 {
-    let served_under_notice = Notice::WARNING.saturating_sub(group.drain_before);
-    let downtime = TYPICAL_BOOT.saturating_sub(served_under_notice) + 2 * start_up.unwrap_or(TYPICAL_START_UP);
+    let downtime = TYPICAL_BOOT + 2 * start_up.unwrap_or(TYPICAL_START_UP);
     f64::from(group.downtime_cost) * downtime.as_secs_f64()
 }

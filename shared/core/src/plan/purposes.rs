@@ -45,7 +45,7 @@ pub(super) fn of(board: &mut Board, machine: &Machine, anchors: &Anchors) -> Vec
     let head_start = if machine.pool.is_rebalanced() { REBALANCING_HEAD_START } else { Duration::ZERO };
     let at_risk = |advice: Advice| matches!(advice, Advice::AtRisk { since } if draft.reached(since + head_start));
     let covered = !machine.is_idle() && survey.advice_for(machine).any(at_risk);
-    let maintained = maintenance_at(board, machine).is_some_and(|start| start - MAINTENANCE_LEAD <= survey.now);
+    let maintained = survey.maintenance_at(machine).is_some_and(|start| start - MAINTENANCE_LEAD <= survey.now);
 
     let serving = anchors.0.get(name).copied().unwrap_or(0);
     let others = board.draft.on_demand_size(survey, name) + u32::from(board.draft.is_moving(machine));
@@ -62,11 +62,6 @@ pub(super) fn of(board: &mut Board, machine: &Machine, anchors: &Anchors) -> Vec
         (Purpose::ReturnToSpot, machine.pool.is_fallback() && !is_anchor),
     ];
     purposes.into_iter().filter_map(|(purpose, applies)| applies.then_some(purpose)).collect()
-}
-
-pub(super) fn maintenance_at(board: &Board, machine: &Machine) -> Option<Timestamp> {
-    let start = |advice| if let Advice::Maintenance { starts_at } = advice { Some(starts_at) } else { None };
-    board.survey.advice_for(machine).filter_map(start).min()
 }
 
 /// Since when its pods have asked for at most half of it: of its GPUs, or else of both its CPU and its memory.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::draft::Draft;
 use super::drains::DRAIN_TIMEOUT;
 use super::survey::{BOOT_TIMEOUT, Machine, Stage, Survey};
+use crate::kubernetes::Owner;
 use crate::memory::{Drain, FailedBoots};
 use crate::reason::{Decision, DrainCause, Trouble, WaitReason};
 use crate::time::{Timestamp, minutes};
@@ -42,8 +43,8 @@ pub(super) fn lose_track(draft: &mut Draft) {
 
 fn give_up_on(machine: &Machine, draft: &mut Draft) {
     // A crashed device plugin hides the GPUs from Kubernetes, not from the pods that have them.
-    let still_working =
-        machine.work().any(|pod| pod.ready) || machine.evictable().any(|pod| pod.protected_by.is_some());
+    let still_working = machine.work().any(|pod| pod.ready)
+        || machine.evictable().any(|pod| pod.protected_by.is_some() || (pod.ready && pod.owner == Owner::Nobody));
     let under_way = |drain: &Drain| drain.cause == DrainCause::Unusable && draft.now.since(drain.since) < DRAIN_TIMEOUT;
     // Many nodes failing together points at the network, and they may all be running still.
     let one_at_a_time = machine.stage == Stage::Broken && draft.memory.drains.values().any(under_way);

@@ -17,7 +17,7 @@ use crate::units::InstanceId;
 /// A group evicts others only if one of its pools has launched without trouble for this long. Otherwise the GPUs
 /// would go back and forth for as long as its shortage lasted.
 const TROUBLE_FREE: Duration = minutes(30);
-/// After this long, a node that yields is compared afresh with the others, whose jobs may be shorter.
+/// After this long, another node yields beside it, whose jobs may be shorter. The first to empty goes.
 const YIELD_REVIEW: Duration = minutes(30);
 
 /// How a node gives up its share, least harmful first.
@@ -99,6 +99,20 @@ impl<'a> Rebalancer<'a> {
         true
     }
 
+    /// Keeps the cordons on nodes that were slow to empty, for as long as their group has to yield.
+    pub fn keep_overdue(&self, board: &mut Board) {
+        let (survey, draft) = (board.survey, &mut *board.draft);
+        let yielding: BTreeSet<_> =
+            survey.members().filter(|machine| draft.is_yielding(machine)).map(Machine::group_name).collect();
+        for machine in survey.members().filter(|machine| yielding.contains(machine.group_name()) && !machine.is_idle())
+        {
+            let overdue = self.was_yielding.get(machine.id).filter(|since| survey.now.since(**since) >= YIELD_REVIEW);
+            if let Some(&since) = overdue.filter(|_| !draft.is_draining(machine)) {
+                draft.memory.yielding_since.entry(machine.id.clone()).or_insert(since);
+            }
+        }
+    }
+
     fn way(
         &self,
         board: &Board<'_, 'a>,
@@ -132,7 +146,8 @@ impl<'a> Rebalancer<'a> {
             Ordering::Equal => own.gpus >= theirs.gpus + machine.pool.pool.shape.gpus,
             Ordering::Greater => false,
         };
-        (has_less_claim && self.backlog.contains(name)).then_some(Way::Yield)
+        let will_empty = machine.work().all(|pod| pod.runs_to_completion);
+        (has_less_claim && will_empty && self.backlog.contains(name)).then_some(Way::Yield)
     }
 
     /// Those that yield already, then from the lowest priority and the largest holder, the node with the youngest work.
@@ -140,6 +155,7 @@ impl<'a> Rebalancer<'a> {
         let started_at = machine.work().map(|pod| pod.created_at).min();
         (
             self.yielding_since(machine, now).is_none(),
+            self.was_yielding.contains_key(machine.id),
             machine.pool.group.map(|group| group.priority),
             Reverse((future.usage(machine.group_name()).gpus, started_at, machine.pool.pool.price())),
         )

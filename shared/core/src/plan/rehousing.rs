@@ -60,6 +60,13 @@ impl<'a> Rehousing<'_, 'a> {
         suits && view.pool.group == own.pool.group && !view.is_retired() && !view.pool.outdated
     }
 
+    /// No room, and the wait until one of the pools that have nodes is proven.
+    pub fn on_probation(&self, board: &Board<'_, 'a>) -> Room<'a> {
+        let held = board.survey.pools.iter().filter(|view| board.draft.staying(view) > 0);
+        let first = held.filter_map(|view| Some((*view, self.trusted_at(board, view)?))).min_by_key(|(_, at)| *at);
+        Room { probation: first.filter(|(_, at)| *at > board.survey.now), ..Room::default() }
+    }
+
     fn try_to_arrange(&self, board: &mut Board<'_, 'a>) -> Result<Room<'a>, Failure> {
         let (survey, group) = (board.survey, self.machine.group_name());
         let trusted: Vec<_> = survey.pools.iter().map(|view| self.trusted_at(board, view)).collect();

@@ -110,7 +110,7 @@ pub(super) fn send(survey: &Survey, draft: &mut Draft) {
     for view in &survey.pools {
         if draft.launched(view) > 0 {
             send_launches(view, draft);
-        } else if !view.settled {
+        } else if view.scaling.is_none_or(|scaling| scaling.desired < view.desired) {
             resend(survey, view, draft);
         }
     }

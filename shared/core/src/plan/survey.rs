@@ -14,6 +14,8 @@ use crate::units::{CapacityType, InstanceId, count};
 
 /// How long a new instance has to become a usable node. EKS gives a node group the same.
 pub(super) const BOOT_TIMEOUT: Duration = minutes(15);
+/// From this long before maintenance, a node is drained whatever runs on it: AWS would stop it with no SIGTERM.
+const LAST_CALL: Duration = minutes(10);
 const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
 /// EKS puts it on the old nodes of a group that it is updating.
 const UPDATE_TAINT: &str = "eks.amazonaws.com/nodegroup";
@@ -42,7 +44,7 @@ pub(super) struct PoolView<'a> {
     pub scaling: Option<&'a ScalingGroup>,
     /// The more of what AWS shows and what is intended.
     pub desired: u32,
-    /// AWS shows all that is intended.
+    /// AWS shows all that is intended, and no copy of the request can still be in flight.
     pub settled: bool,
     /// Instances in the group with no notice.
     pub members: u32,
@@ -212,6 +214,15 @@ impl<'a> Survey<'a> {
         self.advice.get(machine.id).into_iter().flatten().copied()
     }
 
+    pub fn maintenance_at(&self, machine: &Machine) -> Option<Timestamp> {
+        let start = |advice| if let Advice::Maintenance { starts_at } = advice { Some(starts_at) } else { None };
+        self.advice_for(machine).filter_map(start).min()
+    }
+
+    pub fn is_last_call(&self, machine: &Machine) -> bool {
+        self.maintenance_at(machine).is_some_and(|start| start - LAST_CALL <= self.now)
+    }
+
     pub fn members(&self) -> impl Iterator<Item = &Machine<'a>> {
         self.machines.iter().filter(|machine| machine.is_member())
     }
@@ -249,14 +260,15 @@ fn view_pool<'a>(
     let survivors = snapshot.overdue.iter().filter(|(id, fate)| {
         **fate == Fate::Alive && snapshot.notices.get(id).is_some_and(|notice| notice.pool == pool.name)
     });
-    let intended = memory.pools.get(&pool.name).and_then(|memory| memory.intent.as_ref()).map(|intent| intent.desired);
+    let intent = memory.pools.get(&pool.name).and_then(|memory| memory.intent.as_ref());
+    let intended = intent.map(|intent| intent.desired);
     PoolView {
         index,
         pool,
         group: groups.get(&pool.group),
         scaling,
         desired: scaling.map_or(0, |scaling| scaling.desired).max(intended.unwrap_or(0)),
-        settled: intended <= scaling.map(|scaling| scaling.desired),
+        settled: intended <= scaling.map(|scaling| scaling.desired) && intent.is_none_or(|intent| intent.attempts == 1),
         members: instances(false, false),
         noticed_members: instances(false, true),
         lingering: instances(true, false) + count(survivors),

@@ -27,6 +27,7 @@ pub(super) fn free_room(survey: &Survey, view: &ClusterView, draft: &mut Draft) 
         for seen in alike.filter_map(|other| draft.memory.pools.get(&other.pool.name)?.seen_room.as_ref()) {
             room.lower_to(&seen.room);
             room.gpus = seen.room.gpus;
+            room.extended.clone_from(&seen.room.extended);
         }
     }
     rooms
@@ -63,10 +64,14 @@ fn learn(survey: &Survey, estimates: &[Resources], draft: &mut Draft) {
         // More GPUs than the node has are time slices. Fewer are a fault of that node, not a trait of the pool.
         match largest.remove(&pool.index).map(|room| Resources {
             gpus: if room.gpus >= pool.pool.shape.gpus.0.into() { room.gpus } else { estimate.gpus },
-            extended: BTreeMap::new(),
+            extended: room.extended.into_iter().filter(|(_, amount)| *amount > 0).collect(),
             ..room
         }) {
-            Some(room) if room.short_of(estimate).is_none() && room.gpus == estimate.gpus => *known = None,
+            Some(room)
+                if room.short_of(estimate).is_none() && room.gpus == estimate.gpus && room.extended.is_empty() =>
+            {
+                *known = None
+            }
             Some(room) if known.as_ref().is_none_or(|seen| seen.room != room) || age >= Some(REFRESH_AFTER) => {
                 *known = Some(SeenRoom { room, at: survey.now })
             }

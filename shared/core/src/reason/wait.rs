@@ -187,7 +187,7 @@ impl fmt::Display for WaitReason {
             ),
             WaitReason::PoolsNotReady => f.write_str("the pools that fit are still being created"),
             WaitReason::PoolShrinking => {
-                f.write_str("the pool that fits is being lowered, and can grow once that shows")
+                f.write_str("the pool that fits is being resized, and can grow once that shows")
             }
             WaitReason::AtLimit { limit } => limit.fmt(f),
             WaitReason::NoCapacity { pool, trouble, retry_at } => {

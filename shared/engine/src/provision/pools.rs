@@ -242,7 +242,9 @@ impl Run<'_> {
             self.ports.auto_scaling.add_tags(&scaling.name, &wanted).await?;
         }
         let shared = self.spec.interruption_handling == InterruptionHandling::Shared;
-        if pool.is_spot() && scaling.rebalances != shared {
+        // Turned off while it runs a replacement beside an instance, it would leave Auto Scaling one too many.
+        let is_replacing = scaling.rebalances && scaling.instances.len() > scaling.desired as usize;
+        if pool.is_spot() && scaling.rebalances != shared && !is_replacing {
             self.ports.auto_scaling.set_rebalancing(&scaling.name, shared).await?;
         }
         let discovery: Vec<_> =

@@ -47,11 +47,11 @@ impl Condition {
 #[async_trait(?Send)]
 impl Table for Connection {
     async fn get(&self, key: Key<'_>) -> Outcome<Option<Item>> {
-        self.read("GetItem", |world| world.state.get(key).cloned()).await
+        self.read("GetItem", |world| world.state.billed(Vec::from_iter(world.state.get(key).cloned())).pop()).await
     }
 
     async fn list(&self, prefix: Key<'_>) -> Outcome<Vec<Item>> {
-        self.read("Query", |world| world.state.list(prefix).cloned().collect()).await
+        self.read("Query", |world| world.state.billed(world.state.list(prefix).cloned().collect())).await
     }
 
     async fn put(

@@ -1,0 +1,204 @@
+//! The tables that set Spotfall beside the peers.
+
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use spotfall::demand::{self, Change};
+use spotfall::spot_trace;
+use spotfall_core::time::{minutes, seconds};
+use spotfall_sim::START;
+use spotfall_sim::fleet::Behaviour;
+use spotfall_sim::weather::{PLENTY, Weather};
+
+use crate::contest::{Contest, Policy, Warnings};
+use crate::score::{Score, cost_floor, geometric_mean};
+use crate::{chart, print_table};
+
+const WEEK: Duration = minutes(7 * 24 * 60);
+/// For a trace that tells only whether there was any Spot.
+const SCALE: f64 = 16.0;
+const STEADY_REPLICAS: u32 = 4;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Part {
+    Steady,
+    Demand,
+    Delays,
+    FirstNode,
+    SpotHedge,
+}
+
+struct Trace {
+    name: String,
+    weather: Weather,
+    length: Duration,
+}
+
+impl Trace {
+    fn two_weeks(&self) -> Duration {
+        self.length.min(2 * WEEK)
+    }
+
+    fn contest<'a>(&'a self, demand: &'a [Change]) -> Contest<'a> {
+        Contest::new(&self.weather, demand, self.length.min(WEEK))
+    }
+}
+
+pub fn run(data: &Path, only: Option<Part>, chart: Option<&Path>) -> Result<(), Box<dyn Error>> {
+    let traces = entries(&data.join("spot"))?.iter().map(|folder| read_trace(folder)).collect::<Result<Vec<_>, _>>()?;
+    let wants = |part| only.is_none_or(|only| only == part);
+    if wants(Part::Steady) {
+        let panels = steady(&traces);
+        chart.map(|path| std::fs::write(path, chart::trade_off(&panels))).transpose()?;
+    }
+    if wants(Part::Demand) {
+        with_demand(&traces, &entries(&data.join("demand"))?)?;
+    }
+    if wants(Part::Delays) {
+        across_delays(&traces);
+    }
+    if wants(Part::FirstNode) {
+        first_node();
+    }
+    if wants(Part::SpotHedge) {
+        by_spothedges_protocol(&traces);
+    }
+    Ok(())
+}
+
+fn entries(folder: &Path) -> Result<Vec<PathBuf>, String> {
+    let listed = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<_> = listed.map_err(|error| format!("{}: {error}", folder.display()))?;
+    paths.sort();
+    Ok(paths)
+}
+
+fn stem(path: &Path) -> String {
+    path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn read_trace(folder: &Path) -> Result<Trace, Box<dyn Error>> {
+    let (weather, length) = spot_trace::read(folder, 1.0)?;
+    let is_binary = weather.zones().all(|zone| weather.between(zone, START, START + length).all(|(_, most)| most <= 1));
+    let weather = if is_binary { spot_trace::read(folder, SCALE)?.0 } else { weather };
+    Ok(Trace { name: stem(folder), weather, length })
+}
+
+fn cell(score: Score) -> String {
+    format!("{:.2} / {:.1} / {}", score.lost, score.cost, score.moves)
+}
+
+/// Geometric means of the shares, and the plain mean of the moves.
+fn mean(scores: &[Score]) -> Score {
+    let of = |share: fn(&Score) -> f64| geometric_mean(scores.iter().map(share));
+    let moves = scores.iter().map(|score| score.moves).sum::<u32>() / scores.len().max(1) as u32;
+    let availability = of(|score| score.availability);
+    Score { lost: of(|score| score.lost), cost: of(|score| score.cost), availability, moves, first_launch_s: None }
+}
+
+fn row(name: &str, cells: impl IntoIterator<Item = String>) -> Vec<String> {
+    std::iter::once(name.to_owned()).chain(cells).collect()
+}
+
+fn steady(traces: &[Trace]) -> Vec<chart::Panel> {
+    println!("Steady. Lost time (%) / cost (%) / moves:\n");
+    let demand = [Change::service(0, STEADY_REPLICAS)];
+    let panel = |trace: &Trace| {
+        let contest = trace.contest(&demand);
+        let scores = Policy::ALL.map(|policy| contest.run(policy));
+        chart::Panel { title: trace.name.clone(), floor: cost_floor(&contest), scores }
+    };
+    let panels: Vec<_> = traces.iter().map(panel).collect();
+    let of_policy =
+        |(index, policy): (usize, Policy)| row(policy.name(), panels.iter().map(|panel| cell(panel.scores[index])));
+    let floors = row("Cost floor", panels.iter().map(|panel| format!("{:.1}", panel.floor)));
+    let header = row("", traces.iter().map(|trace| trace.name.clone()));
+    print_table(&header, Policy::ALL.into_iter().enumerate().map(of_policy).chain([floors]));
+    panels
+}
+
+fn with_demand(traces: &[Trace], files: &[PathBuf]) -> Result<(), Box<dyn Error>> {
+    println!("Job traces, as means over the Spot traces. Lost time (%) / cost (%) / moves:\n");
+    let demands = files.iter().map(|path| demand::read(path)).collect::<Result<Vec<_>, _>>()?;
+    let contests = |demand| traces.iter().map(move |trace: &Trace| trace.contest(demand));
+    let of_policy = |policy: Policy| {
+        let of_demand = |demand| cell(mean(&Vec::from_iter(contests(demand).map(|contest| contest.run(policy)))));
+        row(policy.name(), demands.iter().map(Vec::as_slice).map(of_demand))
+    };
+    let floor = |demand| format!("{:.1}", geometric_mean(contests(demand).map(|contest| cost_floor(&contest))));
+    let floors = row("Cost floor", demands.iter().map(Vec::as_slice).map(floor));
+    print_table(&row("", files.iter().map(|path| stem(path))), Policy::ALL.into_iter().map(of_policy).chain([floors]));
+    Ok(())
+}
+
+fn across_delays(traces: &[Trace]) {
+    println!("Steady, as means over the Spot traces. Lost time (%) / cost (%) / moves:\n");
+    let timed = |launch, refusal, retry| Behaviour {
+        launch_delay: seconds(launch),
+        refusal_delay: seconds(refusal),
+        launch_retry: seconds(retry),
+        ..Behaviour::default()
+    };
+    let warned = |lead, false_per_day| Some(Warnings { lead: minutes(lead), false_per_day });
+    let worlds = [
+        ("Launch at once, refusal in 10 s, retry in 60 s", timed(0, 10, 60), None),
+        ("Launch in 10 s, refusal in 30 s, retry in 10 s", timed(10, 30, 10), None),
+        ("Launch in 30 s, refusal in 120 s, retry in 300 s", timed(30, 120, 300), None),
+        ("Recommendations 5 min ahead, none false", Behaviour::default(), warned(5, 0.0)),
+        ("Recommendations 15 min ahead, 2 false a day", Behaviour::default(), warned(15, 2.0)),
+        ("Only false ones, 6 a day", Behaviour::default(), warned(0, 6.0)),
+    ];
+    let policies = [Policy::Spotfall, Policy::SpotfallDrainingLate, Policy::Karpenter, Policy::ClusterAutoscaler];
+    let demand = [Change::service(0, STEADY_REPLICAS)];
+    let of_world = |(name, behaviour, warnings): (&str, Behaviour, _)| {
+        let contest = |trace| Contest { behaviour: behaviour.clone(), warnings, ..Trace::contest(trace, &demand) };
+        let scores = |policy| Vec::from_iter(traces.iter().map(|trace| contest(trace).run(policy)));
+        row(name, policies.map(|policy| cell(mean(&scores(policy)))))
+    };
+    print_table(&row("", policies.map(|policy| policy.name().to_owned())), worlds.into_iter().map(of_world));
+}
+
+fn first_node() {
+    println!("Seconds from a first pod to its node's launch, as a mean over its arrival within a minute:\n");
+    let entrants = [
+        ("Spotfall", Policy::Spotfall, false),
+        ("Spotfall, with `pod_watch`", Policy::Spotfall, true),
+        (Policy::Karpenter.name(), Policy::Karpenter, false),
+        (Policy::ClusterAutoscaler.name(), Policy::ClusterAutoscaler, false),
+        (Policy::SpotHedge.name(), Policy::SpotHedge, false),
+    ];
+    let of_entrant = |(name, policy, pod_watch)| {
+        let mean_wait = |spot| {
+            let weather = Weather::steady(spotfall_scenarios::ZONES.map(|zone| (zone, spot)));
+            let wait = |second| {
+                let demand = [Change { at: minutes(1) + seconds(second), ..Change::service(0, 1) }];
+                Contest { pod_watch, ..Contest::new(&weather, &demand, minutes(30)) }.run(policy).first_launch_s
+            };
+            let total: Option<u64> = (0..60).map(wait).sum();
+            total.map_or("never".to_owned(), |total| format!("{:.0}", total as f64 / 60.0))
+        };
+        row(name, [PLENTY, 0].map(mean_wait))
+    };
+    print_table(&["", "Spot to be had", "Three zones out"], entrants.map(of_entrant));
+}
+
+fn by_spothedges_protocol(traces: &[Trace]) {
+    println!("SpotHedge's protocol. Availability (%) / cost (%):\n");
+    let demand = [Change::service(0, 3)];
+    let behaviour = Behaviour { boot: seconds(120), notice: Duration::ZERO, ..Behaviour::default() };
+    let contest = |trace| Contest {
+        behaviour: behaviour.clone(),
+        pod_start: Duration::ZERO,
+        pod_watch: true,
+        length: Trace::two_weeks(trace),
+        ..Trace::contest(trace, &demand)
+    };
+    let of_policy = |policy: Policy| {
+        let scores = traces.iter().map(|trace| contest(trace).run(policy));
+        row(policy.name(), scores.map(|score| format!("{:.1} / {:.1}", score.availability, score.cost)))
+    };
+    let floors = row("Cost floor", traces.iter().map(|trace| format!("{:.1}", cost_floor(&contest(trace)))));
+    let header = row("", traces.iter().map(|trace| trace.name.clone()));
+    print_table(&header, [Policy::Spotfall, Policy::SpotHedge].map(of_policy).into_iter().chain([floors]));
+}

@@ -1,0 +1,163 @@
+//! The time of one plan and its check, and the size of what it leaves in memory.
+
+use std::collections::BTreeMap;
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use spotfall_core::check::check;
+use spotfall_core::kubernetes::{ClusterView, Node, Owner, Placement, Pod, Requirements, Resources};
+use spotfall_core::memory::Memory;
+use spotfall_core::names::{HOSTNAME_LABEL, ZONE_LABEL};
+use spotfall_core::plan::{Plan, plan};
+use spotfall_core::pool::Pool;
+use spotfall_core::snapshot::{Instance, InstanceState, Notice, ScalingGroup, Snapshot};
+use spotfall_core::spec::{self, Spec};
+use spotfall_core::time::{Timestamp, minutes};
+use spotfall_core::units::{InstanceId, count};
+use spotfall_engine::ports::Key;
+use spotfall_engine::store::{INVENTORY, Inventory, decode};
+use spotfall_scenarios::{CLUSTER, PLENTY, Story};
+use spotfall_sim::START;
+
+use crate::print_table;
+
+const GROUPS: [&str; 3] = ["main", "second", "third"];
+const PODS_A_NODE: usize = 10;
+const GPUS_A_NODE: usize = 4;
+const REPLICAS_A_WORKLOAD: usize = 40;
+const MEASURED_FOR: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Situation {
+    AtRest,
+    Burst,
+    Storm,
+    Returning,
+    Emptied,
+}
+
+const SITUATIONS: [(Situation, &str); 5] = [
+    (Situation::AtRest, "At rest"),
+    (Situation::Burst, "A fifth more GPU pods are pending"),
+    (Situation::Storm, "A fifth of the nodes have a notice"),
+    (Situation::Returning, "Every node is a stand-in"),
+    (Situation::Emptied, "Every node is idle"),
+];
+
+pub fn run() {
+    let of_situation = |(situation, name): (Situation, &str)| {
+        let [small, large] = [100, 1000].map(|nodes| Cluster::new(nodes, situation));
+        let [short, long] = [&small, &large].map(|cluster| cluster.quickest_plan().as_secs_f64() * 1000.0);
+        let size = format!("{} KB", large.memory_bytes() / 1000);
+        vec![name.to_owned(), format!("{short:.2} ms"), format!("{long:.1} ms"), format!("{:.1}", long / short), size]
+    };
+    print_table(&["", "100 nodes", "1,000 nodes", "Ratio", "Its `memory` item"], SITUATIONS.map(of_situation));
+}
+
+struct Cluster {
+    spec: Spec,
+    snapshot: Snapshot,
+    memory: Memory,
+    now: Timestamp,
+}
+
+impl Cluster {
+    fn new(nodes: usize, situation: Situation) -> Cluster {
+        let group = json!({ "instance_types": ["g5.12xlarge"], "max_size": 450 });
+        let groups = BTreeMap::from(GROUPS.map(|name| (name, &group)));
+        let document = spotfall_scenarios::spec(10_000, json!({ "gpu_worker_groups": groups }));
+        let story = Story::new(document.clone(), &[PLENTY; 3]);
+        let inventory = story.world().state.get(Key { cluster: CLUSTER, item: INVENTORY }).map(decode::<Inventory>);
+        let pools = inventory.and_then(Result::ok).expect("the pools are recorded").pools;
+        let mut snapshot = populate(pools, nodes, situation);
+
+        let spec = spec::parse(&document).spec.expect("the spec is valid");
+        // An earlier plan starts the timers, and sees no notice or pending pod yet.
+        let memory = plan(&spec, &snapshot, &Memory::default(), START).memory;
+        let now = START + minutes(20);
+        disturb(&mut snapshot, situation, now);
+        Cluster { spec, snapshot, memory: Memory { pools: BTreeMap::new(), moves: BTreeMap::new(), ..memory }, now }
+    }
+
+    fn plan(&self) -> Plan {
+        let plan = plan(&self.spec, &self.snapshot, &self.memory, self.now);
+        check(&self.spec, &self.snapshot, &self.memory, &plan, self.now).expect("the plan is safe");
+        plan
+    }
+
+    fn quickest_plan(&self) -> Duration {
+        let (started, mut quickest) = (Instant::now(), Duration::MAX);
+        while started.elapsed() < MEASURED_FOR {
+            let lap = Instant::now();
+            black_box(self.plan());
+            quickest = quickest.min(lap.elapsed());
+        }
+        quickest
+    }
+
+    fn memory_bytes(&self) -> usize {
+        json!(self.plan().memory).to_string().len()
+    }
+}
+
+fn pod(serial: usize, gpus: u64, placement: Placement) -> Pod {
+    let workload = format!("workload-{gpus}-{}", serial / REPLICAS_A_WORKLOAD);
+    let requests = Resources { gpus, cpu_millis: 1000, memory_bytes: 1 << 30, pods: 1, ..Resources::default() };
+    Pod {
+        namespace: "default".to_owned(),
+        name: format!("{workload}-{serial}"),
+        uid: format!("{gpus}{serial:035}"),
+        labels: [("app".to_owned(), workload.clone())].into(),
+        owner: if gpus == 0 { Owner::Node } else { Owner::Controller(workload) },
+        requirements: Requirements { requests, ..Requirements::default() },
+        ready: matches!(placement, Placement::Bound(_)),
+        placement,
+        ..Pod::default()
+    }
+}
+
+/// Each node has a GPU pod for each GPU, and DaemonSet pods for the rest.
+fn populate(pools: Vec<Pool>, nodes: usize, situation: Situation) -> Snapshot {
+    let mut groups = BTreeMap::from_iter(pools.iter().map(|pool| (pool.name.clone(), ScalingGroup::default())));
+    let mut view = ClusterView::default();
+    let used = pools.iter().filter(|pool| pool.is_spot() != (situation == Situation::Returning));
+    for (number, pool) in used.cycle().take(nodes).enumerate() {
+        let (id, name) = (InstanceId(format!("i-{number:017x}")), format!("ip-10-80-0-{number}.ec2.internal"));
+        let group = groups.entry(pool.name.clone()).or_default();
+        group.instances.push(Instance { id: id.clone(), state: InstanceState::InService, protected: false });
+        group.desired = count(&group.instances);
+        let busy = if situation == Situation::Emptied { 0 } else { GPUS_A_NODE };
+        for slot in 0..PODS_A_NODE {
+            view.pods.push(pod(number * PODS_A_NODE + slot, u64::from(slot < busy), Placement::Bound(name.clone())));
+        }
+        let mut labels = pool.labels.clone();
+        labels.extend([(ZONE_LABEL.to_owned(), pool.zone.clone()), (HOSTNAME_LABEL.to_owned(), name.clone())]);
+        let (allocatable, taints) = (pool.allocatable.clone(), pool.taints.clone());
+        view.nodes.push(Node { name, instance: Some(id), labels, taints, allocatable, ready: true, ..Node::default() });
+    }
+    Snapshot { pools, scaling_groups: groups, kubernetes: Some(view), ..Snapshot::default() }
+}
+
+fn disturb(snapshot: &mut Snapshot, situation: Situation, now: Timestamp) {
+    let Some(view) = &mut snapshot.kubernetes else { return };
+    if situation == Situation::Burst {
+        let serials = (view.pods.len()..).take(view.nodes.len() * GPUS_A_NODE / 5);
+        view.pods.extend(serials.map(|serial| pod(serial, 1, Placement::Unschedulable)));
+    } else if situation == Situation::Storm {
+        let members = snapshot.scaling_groups.iter().flat_map(|(pool, group)| {
+            let notice = Notice { pool: pool.clone(), deadline: now + Notice::WARNING };
+            group.instances.iter().map(move |instance| (instance.id.clone(), notice.clone()))
+        });
+        snapshot.notices = members.take(view.nodes.len() / 5).collect();
+    }
+}
+
+#[test]
+fn the_memory_of_a_thousand_nodes_is_under_half_of_what_dynamodb_takes() {
+    for (situation, name) in SITUATIONS {
+        let cluster = Cluster::new(1000, situation);
+        assert_eq!(cluster.plan().decisions.is_empty(), situation == Situation::AtRest, "{name}");
+        assert!(cluster.memory_bytes() < 200_000, "{name}: {}", cluster.memory_bytes());
+    }
+}
