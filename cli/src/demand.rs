@@ -9,6 +9,7 @@ use crate::input::{Refusal, read_text};
 
 /// For one service or job.
 pub const MAX_PODS: u32 = 10_000;
+const MAX_JOBS: usize = 1_000_000;
 const COLUMNS: [&str; 3] = ["start_s", "end_s", "gpus"];
 const TOTAL_LABELS: [&str; 5] = ["total", "totals", "grand total", "subtotal", "sum"];
 
@@ -62,6 +63,9 @@ fn parse(text: &str) -> Result<Vec<Change>, String> {
         }
         if end < start {
             return Err(format!("line {line}: end_s ({end}) is before start_s ({start})"));
+        }
+        if changes.len() / 2 >= MAX_JOBS {
+            return Err(format!("has more than {MAX_JOBS} rows"));
         }
         // Named by position, since ids need be neither present nor unique.
         let change = |at: f64, replicas| Change {

@@ -1,7 +1,11 @@
 //! Users' files, and refusing them.
 
 use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
+
+const MAX_FILE_MIB: u64 = 256;
 
 /// Input that a command cannot use, with the cause.
 #[derive(Debug, thiserror::Error)]
@@ -15,7 +19,11 @@ impl Refusal {
 }
 
 pub fn read_text(path: &Path) -> Result<String, Refusal> {
-    let bytes = std::fs::read(path).map_err(|error| Refusal::of(path, error))?;
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take((MAX_FILE_MIB << 20) + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| Refusal::of(path, error))? as u64 > MAX_FILE_MIB << 20 {
+        return Err(Refusal::of(path, format!("is over {MAX_FILE_MIB} MiB, the most that is read")));
+    }
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) => Ok(text.into_owned()),
         (_, _, true) => Err(Refusal::of(path, "is not UTF-8 text; save it as UTF-8")),

@@ -231,3 +231,43 @@ fn every_sample_event_is_understood() {
     ];
     assert_eq!(kinds, expected);
 }
+
+fn fit(manifests: &str) -> Finished {
+    let spec = read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/inference/spec.yaml"));
+    spotfall("fit spec.yaml pods.yaml --json", &[("spec.yaml", &spec), ("pods.yaml", manifests)]).0
+}
+
+fn deployment(name: &str, replicas: u32, gpus: u32) -> String {
+    let container = json!({ "name": "main", "resources": { "limits": { "nvidia.com/gpu": gpus } } });
+    let spec = json!({ "replicas": replicas, "template": { "spec": { "containers": [container] } } });
+    format!("---\n{}\n", json!({ "kind": "Deployment", "metadata": { "name": name }, "spec": spec }))
+}
+
+#[test]
+fn fit_gives_each_pod_a_node_or_a_reason() {
+    let run = fit(&(deployment("small", 9, 1) + &deployment("wide", 1, 2)));
+    let answer = run.json();
+    let nodes: u64 = answer["launch"].as_array().unwrap().iter().map(|each| each["nodes"].as_u64().unwrap()).sum();
+    let mut reasons = Vec::from_iter(answer["unplaced"].as_array().unwrap().iter().map(|pod| pod["reason"].as_str()));
+    reasons.sort();
+    assert_eq!((run.code, nodes, reasons), (Some(0), 8, vec![Some("at_limit"), Some("no_fit")]));
+    assert!(answer["hourly_cost"].as_f64() > Some(0.0));
+}
+
+#[test]
+fn fit_refuses_what_it_cannot_use_and_says_why() {
+    for (manifests, cause) in
+        [("# nothing", "is empty"), ("a: 1", "no kind"), (&deployment("many", 2_000_000, 1), "20000")]
+    {
+        let run = fit(manifests);
+        assert!(run.code == Some(1) && run.stderr.contains(cause), "{}", run.stderr);
+    }
+}
+
+#[test]
+fn a_file_above_the_limit_is_refused_by_its_size() {
+    let huge = tempfile::NamedTempFile::new().unwrap();
+    huge.as_file().set_len(1 << 36).unwrap();
+    let (run, _) = spotfall(&format!("simulate --demand {}", huge.path().display()), &[]);
+    assert!(run.code == Some(1) && run.stderr.contains("over 256 MiB"), "{}", run.stderr);
+}

@@ -24,6 +24,12 @@ def with_an_empty_account(tmp_path_factory):
         yield running
 
 
+@pytest.fixture(scope="module")
+def with_a_large_cap(tmp_path_factory):
+    with local_stack(tmp_path_factory.mktemp("large"), CLUSTER, ZONES, "MaxGpusPerCluster=200") as running:
+        yield running
+
+
 def watched(running):
     yield running
     # pytest shows this only for a test that failed.
@@ -38,6 +44,11 @@ def stack(with_a_cluster):
 
 
 @pytest.fixture
+def large(with_a_large_cap):
+    yield from watched(with_a_large_cap)
+
+
+@pytest.fixture
 def account(with_an_empty_account):
     yield from watched(with_an_empty_account)
 
@@ -46,7 +57,4 @@ def account(with_an_empty_account):
 def adopted(stack):
     """For tests that need an adopted cluster, wherever the story of one has got to."""
     if stack.status("provisioning").get("phase") != "ready":
-        stack.consent()
-        stack.change_cluster(takes_access_entries=True)
-        stack.spotfall.specs.put_item(Item=example("spec.yaml"))
-        stack.provisioning_reaches("ready")
+        stack.adopt(example("spec.yaml"))

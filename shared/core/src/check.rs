@@ -1,6 +1,6 @@
 //! Checks a plan before anything acts on it. It shares no code with the planner, so that one mistake cannot pass both.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::action::{Action, PoolChange};
 use crate::kubernetes::{Node, Placement, Pod};
@@ -32,6 +32,11 @@ pub enum Violation {
 
 /// `before` is the memory that the plan started from.
 pub fn check(spec: &Spec, snapshot: &Snapshot, before: &Memory, plan: &Plan, now: Timestamp) -> Result<(), Violation> {
+    let index = if plan.actions.is_empty() { Index::default() } else { Index::new(snapshot) };
+    let is_noticed = |node: &str| index.instances_by_node.get(node).is_some_and(|id| snapshot.notices.contains_key(id));
+    let is_ours = |node: &str| {
+        is_noticed(node) || index.instances_by_node.get(node).is_some_and(|id| index.pools.contains_key(id))
+    };
     let mut raised = BTreeMap::new();
     for action in &plan.actions {
         match action {
@@ -45,24 +50,23 @@ pub fn check(spec: &Spec, snapshot: &Snapshot, before: &Memory, plan: &Plan, now
                     PoolChange::SetDesired { desired } if desired > scaling.desired => {
                         raised.insert(pool, desired);
                     }
-                    _ => check_change(snapshot, pool, scaling, change, now)?,
+                    _ => check_change(snapshot, &index, pool, scaling, change, now)?,
                 }
             }
             Action::Drain { node, evict, .. } => {
-                let on_node = |uid: &str| pods_on(snapshot, node).any(|pod| pod.uid == uid);
-                if !is_our_node(snapshot, node) || !evict.iter().all(|pod| on_node(&pod.uid)) {
+                let on_node = |uid: &str| index.pods_on(node).any(|pod| pod.uid == uid);
+                if !is_ours(node) || !evict.iter().all(|pod| on_node(&pod.uid)) {
                     return Err(Violation::NotOurs(node.clone()));
                 }
             }
             Action::DeletePod { node, pod } => {
-                let noticed = instance_of(snapshot, node).is_some_and(|id| snapshot.notices.contains_key(id));
-                if !noticed || pods_on(snapshot, node).all(|other| other.uid != pod.uid) {
+                if !is_noticed(node) || index.pods_on(node).all(|other| other.uid != pod.uid) {
                     return Err(Violation::Unnoticed(pod.name.clone()));
                 }
             }
             Action::Uncordon { node } => {
                 let remembered = before.drains.values().any(|drain| drain.cordoned_node.as_ref() == Some(node));
-                if !remembered && !is_our_node(snapshot, node) {
+                if !remembered && !is_ours(node) {
                     return Err(Violation::NotOurs(node.clone()));
                 }
             }
@@ -79,18 +83,14 @@ pub fn check(spec: &Spec, snapshot: &Snapshot, before: &Memory, plan: &Plan, now
 
 fn check_change(
     snapshot: &Snapshot,
+    index: &Index,
     pool: &PoolName,
     scaling: &ScalingGroup,
     change: &PoolChange,
     now: Timestamp,
 ) -> Result<(), Violation> {
     let require_listed = |id: &InstanceId| {
-        scaling
-            .instances
-            .iter()
-            .find(|instance| instance.id == *id)
-            .map(drop)
-            .ok_or_else(|| Violation::NotOurs(id.to_string()))
+        if index.pools.get(id) == Some(&pool) { Ok(()) } else { Err(Violation::NotOurs(id.to_string())) }
     };
     let noticed = |id: &InstanceId| snapshot.notices.contains_key(id);
     match change {
@@ -103,15 +103,8 @@ fn check_change(
         }),
         PoolChange::Terminate { instance, .. } => {
             require_listed(instance)?;
-            let drained =
-                |node: &Node| node.unschedulable && !pods_on(snapshot, &node.name).any(|pod| pod.holds_node(now));
-            let seen_empty = snapshot.kubernetes.as_ref().is_some_and(|view| {
-                view.nodes
-                    .iter()
-                    .filter(|node| node.instance.as_ref() == Some(instance))
-                    .max_by_key(|node| node.created_at)
-                    .is_none_or(drained)
-            });
+            let drained = |node: &Node| node.unschedulable && !index.pods_on(&node.name).any(|pod| pod.holds_node(now));
+            let seen_empty = snapshot.kubernetes.is_some() && index.nodes.get(instance).copied().is_none_or(drained);
             if noticed(instance) || seen_empty { Ok(()) } else { Err(Violation::Undrained(instance.clone())) }
         }
         PoolChange::Protect { instances, .. } => instances.iter().try_for_each(require_listed),
@@ -177,25 +170,37 @@ fn running(snapshot: &Snapshot, scaling: &ScalingGroup, leaving: bool) -> u32 {
     }))
 }
 
-fn pods_on<'a>(snapshot: &'a Snapshot, node: &'a str) -> impl Iterator<Item = &'a Pod> {
-    snapshot
-        .kubernetes
-        .iter()
-        .flat_map(|view| &view.pods)
-        .filter(move |pod| matches!(&pod.placement, Placement::Bound(name) if name == node))
+/// The snapshot's nodes, pods and instances by name, so that each action is checked without a search.
+#[derive(Default)]
+struct Index<'a> {
+    instances_by_node: HashMap<&'a str, &'a InstanceId>,
+    /// The newest, for an instance that has registered twice.
+    nodes: HashMap<&'a InstanceId, &'a Node>,
+    pods: HashMap<&'a str, Vec<&'a Pod>>,
+    pools: HashMap<&'a InstanceId, &'a PoolName>,
 }
 
-fn instance_of<'a>(snapshot: &'a Snapshot, node: &str) -> Option<&'a InstanceId> {
-    snapshot.kubernetes.as_ref()?.nodes.iter().find(|found| found.name == node)?.instance.as_ref()
-}
+impl<'a> Index<'a> {
+    fn new(snapshot: &'a Snapshot) -> Self {
+        let mut index = Index::default();
+        for (pool, scaling) in &snapshot.scaling_groups {
+            index.pools.extend(scaling.instances.iter().map(|instance| (&instance.id, pool)));
+        }
+        for node in snapshot.kubernetes.iter().flat_map(|view| &view.nodes) {
+            let Some(id) = &node.instance else { continue };
+            index.instances_by_node.insert(&node.name, id);
+            let known = index.nodes.entry(id).or_insert(node);
+            *known = std::cmp::max_by_key(*known, node, |node| node.created_at);
+        }
+        for pod in snapshot.kubernetes.iter().flat_map(|view| &view.pods) {
+            if let Placement::Bound(node) = &pod.placement {
+                index.pods.entry(node).or_default().push(pod);
+            }
+        }
+        index
+    }
 
-fn is_our_node(snapshot: &Snapshot, name: &str) -> bool {
-    instance_of(snapshot, name).is_some_and(|id| {
-        snapshot.notices.contains_key(id)
-            || snapshot
-                .scaling_groups
-                .values()
-                .flat_map(|scaling| &scaling.instances)
-                .any(|instance| instance.id == *id)
-    })
+    fn pods_on(&self, node: &str) -> impl Iterator<Item = &'a Pod> {
+        self.pods.get(node).into_iter().flatten().copied()
+    }
 }

@@ -52,6 +52,8 @@ impl Memory {
 #[serde(default)]
 pub struct PoolMemory {
     pub intent: Option<Intent>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lowered: Option<Lowered>,
     pub unfilled: Option<Unfilled>,
     pub setback: Option<Setback>,
     /// Setbacks other than shortage since a node last came up. Each doubles the wait.
@@ -119,6 +121,13 @@ pub struct Intent {
     pub desired: u32,
     pub sent_at: Timestamp,
     pub attempts: u32,
+}
+
+/// A withdrawal of a moment ago. A read that shows more than this may be older than the one it was decided on.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Lowered {
+    pub desired: u32,
+    pub at: Timestamp,
 }
 
 /// A request that Auto Scaling has not filled.

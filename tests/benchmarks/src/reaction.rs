@@ -27,7 +27,7 @@ pub fn run() {
     ];
     let of_path = |(name, changes, event_copies): (&str, Value, u32)| {
         let waits: Vec<_> = (0..60).map(|second| wait_for_a_request(changes.clone(), event_copies, second)).collect();
-        let (mean, most) = (waits.iter().sum::<u64>() / 60, waits.iter().max().copied().unwrap_or(0));
+        let (mean, most) = ((waits.iter().sum::<u64>() + 30) / 60, waits.iter().max().copied().unwrap_or(0));
         vec![name.to_owned(), mean.to_string(), most.to_string()]
     };
     print_table(&["Path", "Mean", "Most"], paths.map(of_path));

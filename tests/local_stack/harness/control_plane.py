@@ -21,6 +21,11 @@ class Kubernetes:
     def __init__(self, url, certificates, token):
         self.url, self.certificates, self.token = url, certificates, token
         self.sessions = threading.local()
+        self.processes = {}
+
+    def stop_controllers(self):
+        for name in ("kube-scheduler", "kube-controller-manager"):
+            self.processes[name].kill()
 
     def request(self, method, path, body=None, missing_ok=False):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -88,7 +93,7 @@ def control_plane(folder, authenticator_url=None):
     with contextlib.ExitStack() as running:
 
         def start(name, *flags):
-            running.enter_context(process(folder / f"{name}.log", BINARIES / name, *flags))
+            client.processes[name] = running.enter_context(process(folder / f"{name}.log", BINARIES / name, *flags))
 
         start(
             "etcd",

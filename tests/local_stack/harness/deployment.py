@@ -17,8 +17,8 @@ STACK = "spotfall"
 
 
 class Deployment:
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, url, environment):
+        self.url, self.environment = url, environment
         self.session = boto3.Session("test", "test", region_name=REGION)
         self.clients = {
             name: self.session.client(name, endpoint_url=url)
@@ -55,6 +55,11 @@ class Deployment:
         result = reply["Payload"].read()
         assert "FunctionError" not in reply, result
         return json.loads(result or "null")
+
+    def set_trigger(self, function, enabled):
+        client, name = self.clients["lambda"], self.functions[function]["FunctionName"]
+        [mapping] = client.list_event_source_mappings(FunctionName=name)["EventSourceMappings"]
+        client.update_event_source_mapping(UUID=mapping["UUID"], Enabled=enabled)
 
     def targets(self, event):
         """The functions whose rules match."""
@@ -146,4 +151,4 @@ def deployment(folder, face_url, parameters):
             timeout=300,
         )
         assert deployed.returncode == 0, deployed.stdout + deployed.stderr
-        yield Deployment(url)
+        yield Deployment(url, environment)

@@ -38,6 +38,7 @@ class Face:
             "pricing": Pricing(fleet),
         }
         self.calls = []
+        self.after_call = lambda _action: None
         self.faults = []  # Requests that are invalid, or that this face does not know.
 
     def __call__(self, method, path, headers, body):
@@ -46,6 +47,7 @@ class Face:
             operation, parameters = wire.read_request(service, method, path, headers, body)
             self.calls.append(Call(access_key, f"{service}:{operation.name}", parameters))
             result = getattr(self.services[service], xform_name(operation.name))(parameters)
+            self.after_call(f"{service}:{operation.name}")
             return wire.write_reply(service, operation, result)
         except Refused as refusal:
             return wire.write_error(service, refusal.kind, str(refusal))

@@ -5,8 +5,10 @@ import hashlib
 import json
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
+from . import runtime
 from .authenticator import Authenticator
 from .control_plane import control_plane
 from .deployment import deployment
@@ -16,6 +18,7 @@ from .kubelets import Kubelets, is_unschedulable
 from .support import serve, wait_for
 
 CLUSTER = "ml-prod"
+EVENTS_AT_ONCE = 8
 ZONES = ["us-east-1a", "us-east-1b"]
 
 
@@ -48,10 +51,14 @@ class Stack:
         self.alarm_works = True
 
         self.stopping = threading.Event()
-        clock = threading.Thread(target=self.keep_time, daemon=True)
-        clock.start()
-        running.callback(clock.join)
-        running.callback(self.stopping.set)
+        self.clock = threading.Thread(target=self.keep_time, daemon=True)
+        self.clock.start()
+        running.callback(self.stop_time)
+
+    def stop_time(self):
+        """No kubelet acts and no event is sent from now on."""
+        self.stopping.set()
+        self.clock.join()
 
     def change_cluster(self, **changes):
         """As the cluster's owner would."""
@@ -75,6 +82,19 @@ class Stack:
     def wake(self, queue):
         message = json.dumps({"cluster_name": self.name})
         self.spotfall.clients["sqs"].send_message(QueueUrl=self.spotfall.ids[queue], MessageBody=message)
+
+    def reconcile_process(self):
+        """Outside ministack's Lambda. Its dummy keys are the reconcile role's to Kubernetes."""
+        function = self.spotfall.functions["Reconcile"]
+        self.authenticator.sessions["test"] = function["Role"], "test"
+        settings = self.spotfall.environment | function["Environment"]["Variables"]
+        return runtime.instance([runtime.binary("Reconcile")], settings)
+
+    def adopt(self, spec):
+        self.consent()
+        self.change_cluster(takes_access_entries=True)
+        self.spotfall.specs.put_item(Item=spec)
+        self.provisioning_reaches("ready")
 
     def provisioning_reaches(self, phase, reason=None, seconds=120):
         def reached():
@@ -104,8 +124,9 @@ class Stack:
                 kubelets.sync(instances, pods)
                 events = self.fleet("take_signals")
                 was_firing, alarm_firing = alarm_firing, any(map(is_unschedulable, pods))
-                for event in events + [alarm_event(self.name)] * (alarm_firing and not was_firing and self.alarm_works):
-                    self.spotfall.publish(event)
+                events += [alarm_event(self.name)] * (alarm_firing and not was_firing and self.alarm_works)
+                with ThreadPoolExecutor(EVENTS_AT_ONCE) as senders:
+                    list(senders.map(self.spotfall.publish, events))
             except Exception:
                 self.face.faults.append(traceback.format_exc())
 

@@ -56,14 +56,18 @@ def serve(respond):
     """Yields the URL of a server that answers with respond(method, path, headers, body) -> (status, headers, body)."""
 
     class Handler(BaseHTTPRequestHandler):
+        disable_nagle_algorithm = True
+
         def answer(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             status, headers, reply = respond(self.command, self.path, self.headers, body)
             self.send_response(status)
             for name, value in {**headers, "Content-Length": str(len(reply))}.items():
                 self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(reply)
+            # A function that was killed hears no answer.
+            with contextlib.suppress(ConnectionError):
+                self.end_headers()
+                self.wfile.write(reply)
 
         do_GET = do_POST = do_DELETE = answer
 
@@ -74,7 +78,7 @@ def serve(respond):
         request_queue_size = 128
 
     server = Server((LOOPBACK, 0), Handler)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
     try:
         yield f"http://{LOOPBACK}:{server.server_port}"
     finally:

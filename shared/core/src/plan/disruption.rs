@@ -1,6 +1,6 @@
 //! Whether a node's pods may be moved by choice.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use super::draft::Draft;
 use super::survey::{BOOT_TIMEOUT, Machine, Survey};
@@ -14,7 +14,7 @@ const MOVING_SHARE: u32 = 4;
 pub(super) struct Disruptions<'a> {
     /// Each budget, with what it allows after the drains under way.
     budgets: Vec<(&'a DisruptionBudget, u32)>,
-    workloads: BTreeMap<&'a str, Replicas>,
+    workloads: HashMap<&'a str, Replicas>,
 }
 
 #[derive(Default)]
@@ -42,7 +42,7 @@ pub(super) fn pod_that_must_stay(machine: &Machine) -> Option<Blocker> {
 
 impl<'a> Disruptions<'a> {
     pub fn new(survey: &Survey<'a>, view: &'a ClusterView, draft: &Draft) -> Self {
-        let mut workloads = BTreeMap::<_, Replicas>::new();
+        let mut workloads = HashMap::<_, Replicas>::new();
         for pod in view.pods.iter().filter(|pod| matches!(pod.placement, Placement::Bound(_))) {
             let Some(controller) = pod.controller() else { continue };
             let replicas = workloads.entry(controller).or_default();

@@ -1,6 +1,6 @@
 //! A plan while it is being written.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
 use super::ledger::{Ledger, Stretch};
@@ -18,7 +18,7 @@ const COOLDOWN: Duration = minutes(3);
 const MAX_DOUBLINGS: u32 = 4;
 const MAX_DRAINS: usize = 200;
 const NAMES_SHOWN: usize = 3;
-const STALE_READS: Duration = seconds(15);
+pub(super) const STALE_READS: Duration = seconds(15);
 
 pub(super) struct Draft {
     pub now: Timestamp,
@@ -347,9 +347,9 @@ impl Draft {
 }
 
 fn forget_what_is_gone(survey: &Survey, memory: &mut Memory) {
-    let members: BTreeSet<&InstanceId> = survey.members().map(|machine| machine.id).collect();
+    let members: HashSet<&InstanceId> = survey.members().map(|machine| machine.id).collect();
     // A terminating instance keeps its drain, so that a stale read of it cannot get it uncordoned.
-    let listed: BTreeSet<&InstanceId> =
+    let listed: HashSet<&InstanceId> =
         survey.machines.iter().filter(|machine| machine.notice.is_none()).map(|machine| machine.id).collect();
     memory.drains.retain(|id, _| listed.contains(id));
     memory.noticed.retain(|id, _| survey.snapshot.notices.contains_key(id));

@@ -13,7 +13,7 @@ use super::ledger::Stretch;
 use super::requests::POLL;
 use super::survey::{Machine, PoolView, Survey};
 use crate::action::PoolChange;
-use crate::memory::SlotRelease;
+use crate::memory::{Lowered, SlotRelease};
 use crate::reason::Decision;
 use crate::snapshot::{Instance, InstanceState};
 use crate::time::{minutes, seconds};
@@ -82,7 +82,9 @@ fn step_down(survey: &Survey, view: &PoolView, draft: &mut Draft) {
     } else {
         let nodes = draft.withdrawals[view.index];
         let trouble = draft.cooling(view).map(|(trouble, _)| trouble.clone());
-        draft.change(view, PoolChange::SetDesired { desired: view.desired - nodes });
+        let desired = view.desired - nodes;
+        draft.pool_memory(view).lowered = Some(Lowered { desired, at: survey.now });
+        draft.change(view, PoolChange::SetDesired { desired });
         draft.decisions.push(Decision::Withdraw { pool: view.pool.reference(), nodes, trouble });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::draft::Draft;
+use super::draft::{Draft, STALE_READS};
 use super::survey::{PoolView, Survey};
 use crate::action::PoolChange;
 use crate::memory::{Intent, Memory, Setback, Unfilled};
@@ -24,6 +24,7 @@ const LANDING_TIME: Duration = seconds(30);
 /// Drops the intents that have had time to land. Until then, one read that shows a raise does not mean the next will.
 pub(super) fn settle_intents(snapshot: &Snapshot, memory: &mut Memory, now: Timestamp) {
     for (name, pool) in &mut memory.pools {
+        pool.lowered = pool.lowered.filter(|lowered| now < lowered.at + STALE_READS);
         let Some(intent) = pool.intent.as_ref().filter(|intent| now >= intent.sent_at + LANDING_TIME) else { continue };
         if snapshot.scaling_groups.get(name).is_some_and(|scaling| scaling.desired >= intent.desired) {
             pool.intent = None;
@@ -133,6 +134,7 @@ fn send_launches(view: &PoolView, draft: &mut Draft) {
     }
     let memory = draft.pool_memory(view);
     memory.intent = Some(Intent { desired, sent_at: now, attempts: 1 });
+    memory.lowered = None;
     memory.unfilled.get_or_insert(Unfilled { since: now, progress_at: now, members: view.members });
     draft.resized.insert(view.index);
     draft.change(view, PoolChange::SetDesired { desired });

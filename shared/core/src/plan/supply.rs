@@ -1,6 +1,6 @@
 //! The room that there is or soon will be: on Ready nodes, on booting ones, and in requests.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use super::draft::Draft;
 use super::neighbours::{Breach, Crowd, CrowdSize, Leeway, Site};
@@ -100,7 +100,7 @@ impl<'a> Bin<'a> {
 pub(super) struct Supply<'a> {
     /// Soonest usable first.
     bins: Vec<Bin<'a>>,
-    by_instance: BTreeMap<&'a InstanceId, usize>,
+    by_instance: HashMap<&'a InstanceId, usize>,
     /// By pool index: a new node, less what DaemonSets will take of it.
     templates: Vec<Bin<'a>>,
     crowd: Crowd<'a>,
@@ -129,7 +129,7 @@ impl<'a> Supply<'a> {
         let templates = survey.pools.iter().zip(templates::free_room(survey, view, draft)).map(template).collect();
         let mut supply = Supply {
             bins: Vec::new(),
-            by_instance: BTreeMap::new(),
+            by_instance: HashMap::new(),
             templates,
             crowd: Crowd::default(),
             undo: Vec::new(),

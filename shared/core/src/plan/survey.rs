@@ -1,6 +1,6 @@
 //! The snapshot, joined up: each instance with its pool, node and pods.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use crate::kubernetes::{ClusterView, Node, Placement, Pod};
@@ -150,7 +150,7 @@ impl<'a> Survey<'a> {
         now: Timestamp,
     ) -> Self {
         let kubernetes = snapshot.kubernetes.as_ref();
-        let mut pods_by_node = BTreeMap::<&str, Vec<&Pod>>::new();
+        let mut pods_by_node = HashMap::<&str, Vec<&Pod>>::new();
         for pod in kubernetes.iter().flat_map(|view| &view.pods) {
             if let Placement::Bound(node) = &pod.placement {
                 pods_by_node.entry(node).or_default().push(pod);
@@ -160,7 +160,7 @@ impl<'a> Survey<'a> {
         // An instance that has registered twice is known by its newer node.
         by_age.sort_by_key(|node| node.created_at);
         let nodes = || by_age.iter().copied();
-        let mut unclaimed: BTreeMap<&InstanceId, &Node> =
+        let mut unclaimed: HashMap<&InstanceId, &Node> =
             nodes().filter_map(|node| Some((node.instance.as_ref()?, node))).collect();
 
         let in_update = nodes().filter(|node| node.taints.iter().any(|taint| taint.key == UPDATE_TAINT));
@@ -234,11 +234,13 @@ impl<'a> Survey<'a> {
 
 /// Noticed instances of `pool` that its Auto Scaling group no longer lists.
 fn detached<'a>(pool: &'a Pool, snapshot: &'a Snapshot) -> impl Iterator<Item = &'a InstanceId> {
-    let listed = snapshot.scaling_groups.get(&pool.name).map_or(&[][..], |scaling| &scaling.instances);
+    let scaling = snapshot.scaling_groups.get(&pool.name).filter(|_| !snapshot.notices.is_empty());
+    let listed: HashSet<_> =
+        scaling.iter().flat_map(|scaling| &scaling.instances).map(|instance| &instance.id).collect();
     snapshot
         .notices
         .iter()
-        .filter(move |(id, notice)| notice.pool == pool.name && listed.iter().all(|instance| instance.id != **id))
+        .filter(move |(id, notice)| notice.pool == pool.name && !listed.contains(id))
         .map(|(id, _)| id)
 }
 
@@ -260,7 +262,10 @@ fn view_pool<'a>(
     let survivors = snapshot.overdue.iter().filter(|(id, fate)| {
         **fate == Fate::Alive && snapshot.notices.get(id).is_some_and(|notice| notice.pool == pool.name)
     });
-    let intent = memory.pools.get(&pool.name).and_then(|memory| memory.intent.as_ref());
+    let memory = memory.pools.get(&pool.name);
+    let intent = memory.and_then(|memory| memory.intent.as_ref());
+    let lowered = memory.and_then(|memory| memory.lowered);
+    let outdated = lowered.zip(scaling).is_some_and(|(lowered, scaling)| scaling.desired > lowered.desired);
     let intended = intent.map(|intent| intent.desired);
     PoolView {
         index,
@@ -268,7 +273,9 @@ fn view_pool<'a>(
         group: groups.get(&pool.group),
         scaling,
         desired: scaling.map_or(0, |scaling| scaling.desired).max(intended.unwrap_or(0)),
-        settled: intended <= scaling.map(|scaling| scaling.desired) && intent.is_none_or(|intent| intent.attempts == 1),
+        settled: !outdated
+            && intended <= scaling.map(|scaling| scaling.desired)
+            && intent.is_none_or(|intent| intent.attempts == 1),
         members: instances(false, false),
         noticed_members: instances(false, true),
         lingering: instances(true, false) + count(survivors),

@@ -9,6 +9,7 @@ mod failover;
 mod fit;
 mod gangs;
 mod manners;
+mod payloads;
 mod provisioning;
 mod return_to_spot;
 mod scale_out;

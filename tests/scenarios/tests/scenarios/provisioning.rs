@@ -185,3 +185,15 @@ fn a_scaling_group_that_loses_its_tags_still_counts_against_the_cap() {
     story.scale(4).run(minutes(5));
     assert_eq!((story.peak_gpus(), story.world().status().capacity.unwrap().failures), (2, vec![]));
 }
+
+#[test]
+fn a_stream_record_of_an_older_spec_never_rolls_the_cluster_back() {
+    let mut story = Story::new(spec(1, json!({})), &[PLENTY]);
+    story.world().put_spec(spec(3, json!({})));
+    story.scale(3).run(minutes(10));
+    let mut late = spotfall_sim::payloads::stream_record(CLUSTER);
+    late["Records"][0]["dynamodb"]["NewImage"] =
+        json!({ "cluster_name": { "S": CLUSTER }, "gpu_policy_max_total": { "N": "1" } });
+    story.world().deliver(Function::SpecChange, late, seconds(0));
+    assert_eq!((story.fewest_ready_during(minutes(20)), story.world().dead_letters.len()), (3, 0));
+}

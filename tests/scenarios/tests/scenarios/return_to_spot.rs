@@ -107,3 +107,18 @@ fn a_budget_of_one_is_kept_to_while_a_large_group_returns() {
     let mut story = after_a_drought(spec(16, json!({})), Workload { max_unavailable: Some(1), ..Workload::gpu(12) });
     assert_eq!((story.fewest_ready_during(minutes(180)), story.nodes()), (11, (12, 0)));
 }
+
+#[test]
+fn replicas_that_share_a_node_move_one_at_a_time() {
+    let mut story = Story::new(spec(16, main_group(json!({ "instance_types": ["g5.12xlarge"] }))), &[0]);
+    assert_eq!(story.scale(4).run(minutes(10)).nodes(), (0, 1));
+    assert_eq!((story.set_spot(PLENTY).fewest_ready_during(minutes(120)), story.nodes()), (3, (1, 0)));
+    story.assert_at_rest();
+}
+
+#[test]
+fn a_zone_with_room_for_only_some_of_the_nodes_still_gets_those() {
+    let mut story = Story::new(spec(16, json!({})), &[0]);
+    story.scale(8).run(minutes(10)).set_spot(3).run(minutes(180));
+    assert_eq!((story.nodes(), story.ready(), story.evictions()), ((3, 5), 8, 3));
+}

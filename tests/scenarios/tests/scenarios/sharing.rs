@@ -92,3 +92,21 @@ fn a_rise_in_the_spot_price_drains_back_under_the_hourly_cost() {
     assert_eq!((story.run(minutes(70)).nodes(), story.ready()), ((4, 0), 4));
     story.assert_at_rest();
 }
+
+#[test]
+fn a_service_never_yields_since_its_pods_would_never_end() {
+    let mut story = Story::new(two_groups(2, json!({}), json!({})), &[PLENTY]);
+    story.deploy(APP, in_group("main", 4)).run(minutes(10)).deploy("other", in_group("other", 1)).run(minutes(60));
+    assert_eq!((story.ready(), story.ready_of("other")), (2, 0));
+    story.assert_at_rest();
+}
+
+#[test]
+fn a_long_job_on_the_node_that_yields_does_not_keep_the_other_group_waiting() {
+    let mut story = Story::new(two_groups(2, json!({}), json!({})), &[PLENTY]);
+    let jobs = |length, replicas| Workload { work: Some(minutes(length)), ..in_group("main", replicas) };
+    // The youngest work yields first, and that is the long job.
+    story.deploy(APP, jobs(25, 1)).run(minutes(6)).deploy("long", jobs(6000, 1)).run(minutes(6)).scale(40);
+    story.deploy("other", in_group("other", 1)).run(minutes(75));
+    assert_eq!((story.ready_of("other"), story.ready_of("long"), story.evictions()), (1, 1, 0));
+}

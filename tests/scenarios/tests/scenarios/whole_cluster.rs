@@ -447,3 +447,15 @@ fn the_add_ons_do_not_wait_for_ever_for_a_cpu_node_that_cannot_be_had() {
     let status = apply(&mut story, created(8, json!({ "cpu_node_min_size": 0 })), Phase::Ready);
     assert!(status.warnings.iter().any(|warning| warning.contains("coredns is degraded")));
 }
+
+#[test]
+fn a_zone_that_takes_no_control_plane_is_left_out_of_it() {
+    let mut story = Story::bare(&[PLENTY; 3], Behaviour::default());
+    story.world().fleet.control_plane = None;
+    story.world().fleet.zone_ids.insert(ZONES[2].to_owned(), "use1-az3".to_owned());
+    let subnets = story.world().fleet.subnets.clone();
+    story.0.deployment.subnets = subnets.keys().cloned().collect();
+    apply(&mut story, created(8, json!({})), Phase::Ready);
+    let cluster = story.world().fleet.describe_cluster(CLUSTER).unwrap();
+    assert_eq!(Vec::from_iter(cluster.config.subnets.iter().map(|id| subnets[id].as_str())), ZONES[..2]);
+}

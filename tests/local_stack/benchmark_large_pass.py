@@ -1,0 +1,137 @@
+"""One pass of the release binary over 1,000 nodes and 10,000 pods, beside only downloading the same lists."""
+
+import os
+import re
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from pathlib import Path
+
+import requests
+from harness.kubelets import Kubelets, node_name
+from harness.runtime import wake_ups
+from harness.stack import CLUSTER, ZONES, local_stack
+from harness.support import wait_for
+
+NODES, PODS_A_NODE, RUNS = 1000, 10, 9
+GROUPS = "abcde"
+LISTS = {
+    "/api/v1/nodes": {},
+    "/api/v1/pods": {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"},
+    "/api/v1/persistentvolumes": {},
+    "/apis/apps/v1/daemonsets": {},
+    "/apis/policy/v1/poddisruptionbudgets": {},
+}
+PODS = "/api/v1/namespaces/default/pods"
+CONDITIONS = ("PodScheduled", "Initialized", "PodReadyToStartContainers", "ContainersReady", "Ready")
+
+
+def add_pod(kubernetes, node, slot):
+    """The first on a node holds its GPU."""
+    name, app = f"{node}-{slot}", f"app-{slot}"
+    container = {
+        "name": "main",
+        "image": "example/server:1.2.3",
+        "args": ["--port", "8000", "--model", "/models/current"],
+        "env": [{"name": f"SETTING_{number}", "value": "a value of some length"} for number in range(8)],
+        "ports": [{"containerPort": 8000}],
+        "readinessProbe": {"httpGet": {"path": "/health", "port": 8000}},
+        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": {"nvidia.com/gpu": int(slot == 0)}},
+    }
+    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": app, "uid": app, "controller": True}
+    metadata = {"name": name, "labels": {"app": app, "team": "vision", "version": "1.2.3"}, "ownerReferences": [owner]}
+    kubernetes.request("POST", PODS, {"metadata": metadata, "spec": {"nodeName": node, "containers": [container]}})
+    now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+    running = {"name": "main", "ready": True, "image": container["image"], "state": {"running": {"startedAt": now}}}
+    status = {
+        "phase": "Running",
+        "conditions": [{"type": kind, "status": "True", "lastTransitionTime": now} for kind in CONDITIONS],
+        "containerStatuses": [running],
+    }
+    kubernetes.request("PATCH", f"{PODS}/{name}/status", {"status": status})
+
+
+def populate(stack):
+    groups = {name: {"instance_types": ["g5.xlarge"], "max_size": 450} for name in GROUPS}
+    caps = dict.fromkeys(("gpu_policy_max_per_group", "gpu_policy_max_total"), NODES)
+    stack.adopt({"cluster_name": CLUSTER, "create_cluster": False, "gpu_worker_groups": groups, **caps})
+    # From here on nothing else runs on the machine's cores, or changes the cluster.
+    stack.stop_time()
+    stack.kubernetes.stop_controllers()
+    for function in ("Reconcile", "Provision"):
+        stack.spotfall.set_trigger(function, False)
+    stack.set_spot(NODES)
+    pools = [group for group in stack.fleet("node_groups").values() if group["capacity_type"] == "SPOT"]
+    for pool in pools:
+        stack.fleet("change", group=pool["scaling_group"], change={"call": "set_desired", "desired": NODES // len(pools)})
+    wait_for("instances", lambda: len(stack.fleet("running")) == NODES)
+
+    def add_node(instance):
+        name, gpus = node_name(instance), {"nvidia.com/gpu": "1"}
+        Kubelets(stack.kubernetes).register(name, instance, datetime.now(UTC))
+        stack.kubernetes.request("PATCH", f"/api/v1/nodes/{name}/status", {"status": {"allocatable": gpus}})
+        stack.kubernetes.request("PATCH", f"/api/v1/nodes/{name}", {"spec": {"taints": None}})
+        for slot in range(PODS_A_NODE):
+            add_pod(stack.kubernetes, name, slot)
+
+    with ThreadPoolExecutor(4) as workers:
+        list(workers.map(add_node, stack.fleet("running")))
+
+
+def download(kubernetes):
+    """The same pages, side by side, and not parsed. Returns their size."""
+
+    def pages(path):
+        size, query = 0, {**LISTS[path], "limit": 500}
+        headers = {"Authorization": f"Bearer {kubernetes.token}", "Accept-Encoding": "identity"}
+        with requests.Session() as session:
+            while True:
+                reply = session.get(
+                    kubernetes.url + path, params=query, headers=headers, verify=kubernetes.certificates, stream=True
+                )
+                reply.raise_for_status()
+                page = reply.raw.read()
+                size += len(page)
+                if not (more := re.search(rb'"continue":"([^"]+)"', page[:1000])):
+                    return size
+                query["continue"] = more[1].decode()
+
+    with ThreadPoolExecutor(len(LISTS)) as workers:
+        return sum(workers.map(pages, LISTS))
+
+
+def seconds(work):
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def measure(stack):
+    with stack.reconcile_process() as function:
+        runs = [
+            (seconds(lambda: function.invoke(wake_ups(CLUSTER))), seconds(lambda: download(stack.kubernetes)))
+            for _ in range(RUNS)
+        ]
+        megabytes = function.peak_megabytes()
+    status = stack.status("capacity")
+    assert (status["gpus"], status["failures"], status["waits"]) == (NODES, [], []), status
+    of_pass, of_download = map(statistics.median, zip(*runs, strict=True))
+    print("| Pass | Download alone | Ratio | Peak memory | Lists |\n|---|---|---|---|---|")
+    size = download(stack.kubernetes) / 1e6
+    print(f"| {of_pass:.2f} s | {of_download:.2f} s | {of_pass / of_download:.2f} | {megabytes:.0f} MB | {size:.0f} MB |")
+
+
+def main():
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        local_stack(Path(folder), CLUSTER, ZONES, f"MaxGpusPerCluster={NODES}") as stack,
+    ):
+        populate(stack)
+        measure(stack)
+
+
+if __name__ == "__main__":
+    main()
