@@ -34,18 +34,28 @@ RULES = {
     "The hourly cost": Edit("core/src/plan/ledger.rs", ".or_else(of_cost)", ""),
     "A request counts before AWS shows it": Edit("core/src/plan/survey.rs", ".max(intended.unwrap_or(0))", ""),
     "A node is empty before it is terminated": Edit("core/src/plan/drains.rs", " && pods_left == 0", ""),
-    "Nodes are protected before desired is lowered": Edit("core/src/plan/lowering.rs", "if !guard(", "if false && !guard("),
+    "Nodes are protected before desired is lowered": Edit(
+        "core/src/plan/lowering.rs", "if !guard(", "if false && !guard("
+    ),
     "Protected pods stay": Edit("core/src/plan/disruption.rs", "(pod.protected_by,", "(None::<&str>,"),
-    "Pods are evicted, so that budgets hold": Edit("engine/src/apply.rs", "kubernetes.evict(", "kubernetes.delete_pod("),
-    "A cordon does not outlive its drain": Edit("engine/src/apply.rs", "set_cordon(node, false)", "set_cordon(node, true)"),
+    "Pods are evicted, so that budgets hold": Edit(
+        "engine/src/apply.rs", "kubernetes.evict(", "kubernetes.delete_pod("
+    ),
+    "A cordon does not outlive its drain": Edit(
+        "engine/src/apply.rs", "set_cordon(node, false)", "set_cordon(node, true)"
+    ),
 }
 
 
 def sweep(copy: Path, seeds: int) -> str | None:
     """The first failure."""
-    environment = {name: value for name, value in os.environ.items() if not name.endswith(("_BUILD_DIR", "_TARGET_DIR"))}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.endswith(("_BUILD_DIR", "_TARGET_DIR"))
+    }
     build = ["cargo", "build", "--quiet", "--locked", "--release", "--package", "spotfall-sweep"]
-    built = subprocess.run(build, cwd=copy, env=environment | {"CARGO_INCREMENTAL": "1"}, capture_output=True, text=True)
+    built = subprocess.run(
+        build, cwd=copy, env=environment | {"CARGO_INCREMENTAL": "1"}, capture_output=True, text=True
+    )
     if built.returncode != 0:
         sys.exit(built.stderr)
     command = [str(copy / "target/release/spotfall-sweep"), "--seeds", str(seeds)]

@@ -65,7 +65,9 @@ def populate(stack):
     stack.set_spot(NODES)
     pools = [group for group in stack.fleet("node_groups").values() if group["capacity_type"] == "SPOT"]
     for pool in pools:
-        stack.fleet("change", group=pool["scaling_group"], change={"call": "set_desired", "desired": NODES // len(pools)})
+        stack.fleet(
+            "change", group=pool["scaling_group"], change={"call": "set_desired", "desired": NODES // len(pools)}
+        )
     wait_for("instances", lambda: len(stack.fleet("running")) == NODES)
 
     def add_node(instance):
@@ -120,7 +122,9 @@ def measure(stack):
     of_pass, of_download = map(statistics.median, zip(*runs, strict=True))
     print("| Pass | Download alone | Ratio | Peak memory | Lists |\n|---|---|---|---|---|")
     size = download(stack.kubernetes) / 1e6
-    print(f"| {of_pass:.2f} s | {of_download:.2f} s | {of_pass / of_download:.2f} | {megabytes:.0f} MB | {size:.0f} MB |")
+    print(
+        f"| {of_pass:.2f} s | {of_download:.2f} s | {of_pass / of_download:.2f} | {megabytes:.0f} MB | {size:.0f} MB |"
+    )
 
 
 def main():
