@@ -250,7 +250,7 @@ fn fit_gives_each_pod_a_node_or_a_reason() {
     let nodes: u64 = answer["launch"].as_array().unwrap().iter().map(|each| each["nodes"].as_u64().unwrap()).sum();
     let mut reasons = Vec::from_iter(answer["unplaced"].as_array().unwrap().iter().map(|pod| pod["reason"].as_str()));
     reasons.sort();
-    assert_eq!((run.code, nodes, reasons), (Some(0), 8, vec![Some("at_limit"), Some("no_fit")]));
+    assert_eq!((run.code, nodes, reasons), (Some(0), 8, vec![Some("at_limit"), Some("no_pool_fits")]));
     assert!(answer["hourly_cost"].as_f64() > Some(0.0));
 }
 

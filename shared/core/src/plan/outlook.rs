@@ -10,7 +10,6 @@ use super::draft::Draft;
 use super::survey::{Machine, PoolView, Survey};
 use crate::kubernetes::Pod;
 use crate::memory::Hold;
-
 use crate::spec::Group;
 use crate::time::{Timestamp, minutes};
 
@@ -58,7 +57,7 @@ pub(super) fn track(survey: &Survey, draft: &mut Draft) {
         let Some(group) = view.group else { continue };
         let start_up = survey.pools_of(&view.pool.group).filter_map(|other| start_ups[other.index]).max();
         // Only risk beyond the prior is charged, so that sound pools tie and share the nodes.
-        let hazard = (shape(survey, draft, view) - PRIOR_SHAPE).max(0.0) / (TYPICAL_AGE + SCALE).as_secs_f64();
+        let hazard = (shape(survey, draft, view, None) - PRIOR_SHAPE).max(0.0) / (TYPICAL_AGE + SCALE).as_secs_f64();
         let premium = hazard * cost_of_a_loss(group, start_up) * view.pool.list_price_micros.0 as f64;
         draft.premiums[view.index] = premium as u64;
     }
@@ -76,7 +75,7 @@ pub(super) fn probation(survey: &Survey, draft: &Draft, view: &PoolView, machine
         return Some(Duration::ZERO);
     }
     let saving = 1.0 - view.pool.price().usd() / view.pool.list_price_micros.usd();
-    let age = shape(survey, draft, view) * cost_of_a_loss(group, slowest_start(machine.work())) / saving;
+    let age = shape_so_far(survey, draft, view) * cost_of_a_loss(group, slowest_start(machine.work())) / saving;
     let age = Duration::try_from_secs_f64(age.round()).ok()?.saturating_sub(SCALE);
     (age <= LONGEST_PROBATION).then_some(age)
 }
@@ -97,10 +96,20 @@ fn end_hold(view: &PoolView, draft: &mut Draft, reclaimed: bool) -> bool {
     true
 }
 
-fn shape(survey: &Survey, draft: &Draft, view: &PoolView) -> f64 {
+/// The stretch under way counts against a bad record, so that a pool that has settled is not held to it for hours.
+/// It stops at the prior: a pool is never trusted sooner for the very wait that tests it.
+fn shape_so_far(survey: &Survey, draft: &Draft, view: &PoolView) -> f64 {
+    let recorded = shape(survey, draft, view, None);
+    let held_since = draft.memory.pools.get(&view.pool.name).and_then(|memory| memory.held_since);
+    let under_way =
+        held_since.map(|since| Hold { lasted: draft.now.since(since), ended_at: draft.now, reclaimed: false });
+    shape(survey, draft, view, under_way.as_ref()).max(recorded.min(PRIOR_SHAPE))
+}
+
+fn shape(survey: &Survey, draft: &Draft, view: &PoolView, under_way: Option<&Hold>) -> f64 {
     let holds = |view: &PoolView| draft.memory.pools.get(&view.pool.name).map_or(&[][..], |memory| &memory.holds);
     let of_group = estimate(PRIOR_SHAPE, survey.pools_of(&view.pool.group).flat_map(holds));
-    estimate(of_group, holds(view).iter())
+    estimate(of_group, holds(view).iter().chain(under_way))
 }
 
 fn estimate<'h>(prior: f64, holds: impl Iterator<Item = &'h Hold>) -> f64 {

@@ -19,7 +19,8 @@ fn idle_nodes_go_down_to_min_size_and_busy_ones_stay() {
     story.run(minutes(3));
     assert_eq!((story.nodes(), story.ready(), story.evictions()), ((3, 0), 3, 0));
     assert_eq!(story.scale(0).run(minutes(7)).nodes(), (2, 0));
-    story.assert_at_rest();
+    // Scale-in protection is lifted two minutes after the last node goes.
+    story.run(minutes(2)).assert_at_rest();
 }
 
 #[test]
