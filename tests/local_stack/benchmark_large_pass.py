@@ -1,8 +1,12 @@
-"""One pass of the release binary over 1,000 nodes and 10,000 pods, beside only downloading the same lists."""
+"""One pass of the release binary over 1,000 nodes and 10,000 pods, beside only downloading the same lists.
+
+Then the time from a Spot notice to the request for its replacement. An argument sets another number of nodes, in tens.
+"""
 
 import os
 import re
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +14,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import requests
+from harness.fleet import BEHAVIOUR
 from harness.kubelets import Kubelets, node_name
 from harness.runtime import wake_ups
 from harness.stack import CLUSTER, ZONES, local_stack
 from harness.support import wait_for
 
-NODES, PODS_A_NODE, RUNS = 1000, 10, 9
+NODES = int(sys.argv[1]) if sys.argv[1:] else 1000
+PODS_A_NODE, RUNS = 10, 9
 GROUPS = "abcde"
 LISTS = {
     "/api/v1/nodes": {},
@@ -110,20 +116,35 @@ def seconds(work):
     return time.perf_counter() - started
 
 
+def seconds_to_replace(stack, function):
+    """At the cap, in a zone that Auto Scaling cannot refill. The pass starts as soon as the notice is handled."""
+    stack.fleet("behave", behaviour={**BEHAVIOUR, "notice": "120s"})
+    stack.fleet("take_signals")
+    stack.fleet("set_spot", zone=ZONES[0], capacity=NODES // len(ZONES) - 1)
+    [notice] = [event for event in stack.fleet("take_signals") if "Interruption Warning" in event["detail-type"]]
+    landed = {}
+    stack.face.after_call = lambda action: landed.setdefault(action, time.perf_counter())
+    started = time.perf_counter()
+    stack.spotfall.publish(notice)
+    function.invoke(wake_ups(CLUSTER))
+    return landed["autoscaling:SetDesiredCapacity"] - started
+
+
 def measure(stack):
     with stack.reconcile_process() as function:
         runs = [
             (seconds(lambda: function.invoke(wake_ups(CLUSTER))), seconds(lambda: download(stack.kubernetes)))
             for _ in range(RUNS)
         ]
-        megabytes = function.peak_megabytes()
-    status = stack.status("capacity")
+        megabytes, status = function.peak_megabytes(), stack.status("capacity")
+        to_replace = seconds_to_replace(stack, function)
     assert (status["gpus"], status["failures"], status["waits"]) == (NODES, [], []), status
     of_pass, of_download = map(statistics.median, zip(*runs, strict=True))
-    print("| Pass | Download alone | Ratio | Peak memory | Lists |\n|---|---|---|---|---|")
+    print("| Pass | Download alone | Ratio | Peak memory | Lists | Notice to request |\n|---|---|---|---|---|---|")
     size = download(stack.kubernetes) / 1e6
     print(
-        f"| {of_pass:.2f} s | {of_download:.2f} s | {of_pass / of_download:.2f} | {megabytes:.0f} MB | {size:.0f} MB |"
+        f"| {of_pass:.2f} s | {of_download:.2f} s | {of_pass / of_download:.2f} | {megabytes:.0f} MB | {size:.0f} MB "
+        f"| {to_replace:.2f} s |"
     )
 
 
