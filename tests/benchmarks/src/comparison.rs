@@ -53,7 +53,9 @@ pub fn run(data: &Path, only: Option<Part>, chart: Option<&Path>) -> Result<(), 
         chart.map(|path| std::fs::write(path, chart::trade_off(&panels))).transpose()?;
     }
     if wants(Part::Demand) {
-        with_demand(&traces, &entries(&data.join("demand"))?)?;
+        let mut files = entries(&data.join("demand"))?;
+        files.retain(|path| path.extension().is_some_and(|extension| extension == "csv"));
+        with_demand(&traces, &files)?;
     }
     if wants(Part::Delays) {
         across_delays(&traces);
