@@ -75,6 +75,7 @@ def test_twenty_passes_at_once_and_a_kill_after_the_first_request_stay_at_the_ca
         large.kubernetes.request("POST", DEPLOYMENTS, workload)
         wait_for("refused pods", lambda: refused_pods(large) == FEW + 2)
         race_and_kill(large, "autoscaling:SetDesiredCapacity")
+    wait_for("pass that takes over the lease", lambda: large.status("capacity").get("gpus") == FEW, 180)
     wait_for("pods up to the cap", lambda: large.running_on("inference") == ["SPOT"] * FEW, 180)
     assert (large.peak_gpus, len(large.fleet("running"))) == (FEW, FEW)
 
