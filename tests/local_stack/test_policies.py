@@ -14,6 +14,11 @@ INSTANCE = f"arn:aws:ec2:{REGION}:{ACCOUNT}:instance/i-1"
 
 LOGS = {"Lambda writes the logs": "logs:CreateLogStream logs:PutLogEvents"}
 POLLING = {"Lambda polls the queue": "sqs:ReceiveMessage sqs:DeleteMessage sqs:GetQueueAttributes"}
+IN_A_VPC = {
+    "Lambda joins the VPC": "ec2:CreateNetworkInterface ec2:DeleteNetworkInterface ec2:DescribeNetworkInterfaces",
+    "The same": "ec2:AssignPrivateIpAddresses ec2:UnassignPrivateIpAddresses ec2:DescribeSubnets",
+    "AWS's policy for that has it too": "logs:CreateLogGroup",
+}
 # For each function, why it holds the actions that no run here shows as a call.
 UNSEEN = {
     "SpecChange": {
@@ -23,9 +28,10 @@ UNSEEN = {
     },
     "Interruption": LOGS,
     "PendingPods": LOGS,
-    "PodWatch": LOGS,
+    "PodWatch": {**LOGS, **IN_A_VPC},
     "Reconcile": {
         **LOGS,
+        **IN_A_VPC,
         **POLLING,
         "Lowering a pool that has busy nodes": "autoscaling:SetInstanceProtection",
         "The same, if protection does not hold": "autoscaling:SuspendProcesses autoscaling:ResumeProcesses",
@@ -33,6 +39,7 @@ UNSEEN = {
     },
     "Provision": {
         **LOGS,
+        **IN_A_VPC,
         **POLLING,
         "Someone has changed the groups of reconcile's access entry": "eks:UpdateAccessEntry",
         "Handing a role to EKS or CloudFormation": "iam:PassRole",
@@ -109,7 +116,7 @@ def test_the_calls_seen_and_the_actions_granted_account_for_each_other(stack, ac
     seen = stack.actions_seen() | account.actions_seen()
     for function, reasons in UNSEEN.items():
         called = {action for caller, action in seen if caller == function}
-        allowed = granted(stack, function)
+        allowed = granted(account, function)
         assert called - allowed == set(), f"{function} makes calls that its role lacks"
         explained = {action for actions in reasons.values() for action in actions.split()}
         assert explained - allowed == set(), f"{function} lacks what AWS needs it to hold"

@@ -114,6 +114,8 @@ def control_plane(folder, authenticator_url=None):
             f"--cert-dir={client.certificates.parent}",
             f"--token-auth-file={folder / 'tokens.csv'}",
             *flags,
+            # It needs a newer etcd than this one, and without that refuses every watch that starts from the present.
+            "--feature-gates=WatchList=false",
             "--authorization-mode=RBAC",
             "--enable-admission-plugins=ExtendedResourceToleration",
             "--service-cluster-ip-range=10.96.0.0/24",
