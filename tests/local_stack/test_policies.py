@@ -35,6 +35,7 @@ UNSEEN = {
         **POLLING,
         "Lowering a pool that has busy nodes": "autoscaling:SetInstanceProtection",
         "The same, if protection does not hold": "autoscaling:SuspendProcesses autoscaling:ResumeProcesses",
+        "Called for a spec's alarms, in CBOR, where ministack names no action": "cloudwatch:DescribeAlarms",
         "An instance that outlives its notice": "ec2:DescribeInstances ec2:TerminateInstances",
     },
     "Provision": {

@@ -52,8 +52,12 @@ impl Memory {
 #[serde(default)]
 pub struct PoolMemory {
     pub intent: Option<Intent>,
+    /// A withdrawal. A read that shows more than this may be older than the one it was decided on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lowered: Option<Lowered>,
+    /// A lowering that came just after a raise. A read that shows less than this is older than both.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub left_of_raise: Option<Lowered>,
     pub unfilled: Option<Unfilled>,
     pub setback: Option<Setback>,
     /// Setbacks other than shortage since a node last came up. Each doubles the wait.
@@ -123,7 +127,7 @@ pub struct Intent {
     pub attempts: u32,
 }
 
-/// A withdrawal of a moment ago. A read that shows more than this may be older than the one it was decided on.
+/// The size that a pool was taken down to a moment ago.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Lowered {
     pub desired: u32,

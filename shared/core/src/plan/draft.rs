@@ -8,7 +8,7 @@ use super::survey::{Machine, PoolView, Stage, Survey};
 use super::{Plan, PodWait};
 use crate::action::{Action, PodRef, PoolChange};
 use crate::kubernetes::{Placement, Pod};
-use crate::memory::{Drain, GroupMemory, Memory, Move, PoolMemory, Setback};
+use crate::memory::{Drain, GroupMemory, Lowered, Memory, Move, PoolMemory, Setback};
 use crate::reason::{CallOff, Decision, DrainCause, LaunchCause, Limit, Purpose, Subject, Trouble, Wait, WaitReason};
 use crate::time::{Timestamp, minutes, seconds};
 use crate::units::{GpuCount, InstanceId, Rate, count};
@@ -132,13 +132,19 @@ impl Draft {
     }
 
     pub fn change(&mut self, view: &PoolView, change: PoolChange) {
-        let lowers = match change {
-            PoolChange::SetDesired { desired } => desired < view.desired,
-            PoolChange::Detach { .. } | PoolChange::Terminate { decrement: true, .. } => true,
-            _ => false,
+        let lowered_by = match &change {
+            PoolChange::SetDesired { desired } => view.desired.saturating_sub(*desired),
+            PoolChange::Detach { instances } => count(instances.iter()),
+            PoolChange::Terminate { decrement: true, .. } => 1,
+            _ => 0,
         };
-        if lowers {
-            self.pool_memory(view).intent = None;
+        if lowered_by > 0 {
+            let at = self.now;
+            let memory = self.pool_memory(view);
+            let raised_to = memory.intent.take().map(|intent| intent.desired);
+            memory.left_of_raise = raised_to
+                .or(memory.left_of_raise.map(|left| left.desired))
+                .map(|desired| Lowered { desired: desired.saturating_sub(lowered_by), at });
         }
         self.actions.push(Action::Scale { pool: view.pool.name.clone(), change });
     }

@@ -1,9 +1,8 @@
 //! Lowers a pool's desired size without costing it a busy node.
 //!
 //! If a launch lands just as desired drops, Auto Scaling ends an instance of its own choosing. So every
-//! instance that could have pods is first protected from scale-in, which leaves only the newcomer to
-//! choose. EKS does not promise to keep that protection, so it is read back, and if it is missing,
-//! launches are suspended as well.
+//! instance is first protected from scale-in, which leaves only the newcomer to choose. EKS does not promise
+//! to keep that protection, so it is read back, and if it is missing, launches are suspended as well.
 
 use std::time::Duration;
 
@@ -49,6 +48,12 @@ fn has_slots_to_free(view: &PoolView, draft: &Draft) -> bool {
 
 pub(super) fn lower(survey: &Survey, draft: &mut Draft) {
     for view in &survey.pools {
+        let lowered = draft.pool_memory(view).lowered;
+        if lowered.zip(view.scaling).is_some_and(|(lowered, scaling)| scaling.desired > lowered.desired) {
+            // The withdrawal may yet land, so the guards stay.
+            draft.wake_in(POLL);
+            continue;
+        }
         if !has_slots_to_free(view, draft) {
             lift_guards(view, draft);
             continue;
@@ -102,13 +107,9 @@ pub(super) fn protect_all(view: &PoolView, draft: &mut Draft) {
 
 /// Whether desired can drop now. If not, takes the next step towards that.
 fn guard(survey: &Survey, view: &PoolView, machines: &[&Machine], draft: &mut Draft) -> bool {
-    let could_have_pods =
-        |machine: &&&Machine| machine.is_member() && (survey.kubernetes.is_none() || machine.node.is_some());
-    let exposed = machines
-        .iter()
-        .filter(could_have_pods)
-        .filter_map(|machine| machine.instance)
-        .filter(|instance| !instance.protected);
+    // One that is still booting counts too: held by a lifecycle hook, it could join and take a pod before it ends.
+    let members = machines.iter().filter(|machine| machine.is_member());
+    let exposed = members.filter_map(|machine| machine.instance).filter(|instance| !instance.protected);
     // Auto Scaling refuses protection to an instance that is not in service yet.
     let (protectable, too_new): (Vec<&Instance>, Vec<_>) =
         exposed.partition(|instance| instance.state == InstanceState::InService);

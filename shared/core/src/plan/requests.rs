@@ -24,7 +24,9 @@ const LANDING_TIME: Duration = seconds(30);
 /// Drops the intents that have had time to land. Until then, one read that shows a raise does not mean the next will.
 pub(super) fn settle_intents(snapshot: &Snapshot, memory: &mut Memory, now: Timestamp) {
     for (name, pool) in &mut memory.pools {
-        pool.lowered = pool.lowered.filter(|lowered| now < lowered.at + STALE_READS);
+        for lowered in [&mut pool.lowered, &mut pool.left_of_raise] {
+            lowered.take_if(|lowered| now >= lowered.at + STALE_READS);
+        }
         let Some(intent) = pool.intent.as_ref().filter(|intent| now >= intent.sent_at + LANDING_TIME) else { continue };
         if snapshot.scaling_groups.get(name).is_some_and(|scaling| scaling.desired >= intent.desired) {
             pool.intent = None;

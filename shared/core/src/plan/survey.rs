@@ -266,7 +266,8 @@ fn view_pool<'a>(
     let intent = memory.and_then(|memory| memory.intent.as_ref());
     let lowered = memory.and_then(|memory| memory.lowered);
     let outdated = lowered.zip(scaling).is_some_and(|(lowered, scaling)| scaling.desired > lowered.desired);
-    let intended = intent.map(|intent| intent.desired);
+    let left_of_raise = memory.and_then(|memory| memory.left_of_raise);
+    let intended = intent.map(|intent| intent.desired).or(left_of_raise.map(|left| left.desired));
     PoolView {
         index,
         pool,

@@ -110,3 +110,19 @@ fn the_older_fallback_limit_holds() {
     story.scale(3).run(minutes(6));
     assert_eq!(story.nodes(), (0, 1));
 }
+
+#[test]
+fn a_read_from_before_a_raise_and_the_lowering_after_it_frees_no_room() {
+    let mut story = Story::new(spec(4, json!({ "interruption_handling": "exclusive" })), &[PLENTY]);
+    let mut has_lowered = false;
+    story.intercept(move |call, _| {
+        has_lowered |= matches!(call.change, Some(PoolChange::Detach { .. }));
+        if has_lowered && call.operation == "DescribeAutoScalingGroups" { Fate::Stale } else { Fate::Succeed }
+    });
+    story.scale(1).run(minutes(10));
+    let first = story.ids()[0].clone();
+    story.scale(8).run_until(minutes(2), |world| world.fleet.running.len() == 4);
+    story.world().fleet.reclaim(&first);
+    story.run(minutes(10));
+    assert_eq!((story.peak_gpus(), story.ready()), (4, 4));
+}

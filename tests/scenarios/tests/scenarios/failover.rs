@@ -191,3 +191,23 @@ fn a_detached_instance_that_outlives_its_notice_is_not_left_running() {
     assert!(!story.ids().contains(&first));
     assert_eq!((story.nodes(), story.ready()), ((1, 0), 1));
 }
+
+#[test]
+fn spot_that_returns_while_a_withdrawal_is_in_flight_does_not_cost_the_node_that_is_booting() {
+    let behaviour = Behaviour { launch_retry: seconds(1), ..Behaviour::default() };
+    let mut story = Story::with(spec(8, json!({})), &[1], behaviour, 1);
+    let mut is_first = true;
+    story.intercept(move |call, world| {
+        let is_withdrawal = call.change == Some(&PoolChange::SetDesired { desired: 1 });
+        if is_withdrawal && std::mem::take(&mut is_first) {
+            world.fleet.set_spot(ZONES[0], 2);
+            return Fate::LandLate(seconds(3));
+        }
+        Fate::Succeed
+    });
+    story.scale(2).run_until(minutes(2), |world| !world.fleet.running.is_empty());
+    let booting = story.ids()[0].clone();
+    story.run(minutes(6));
+    assert_eq!(story.times_of(|decision| matches!(decision, Decision::Withdraw { .. })).len(), 1);
+    assert!(story.ids().contains(&booting));
+}
