@@ -43,6 +43,7 @@ UNSEEN = {
         **IN_A_VPC,
         **POLLING,
         "Someone has changed the groups of reconcile's access entry": "eks:UpdateAccessEntry",
+        "What spec-change cached of instance types is a day old": "ec2:DescribeInstanceTypes",
         "Handing a role to EKS or CloudFormation": "iam:PassRole",
         "An account's first cluster and first node group": "iam:CreateServiceLinkedRole",
         "CreateNodegroup checks them": "ec2:RunInstances ec2:CreateTags iam:GetRole iam:ListAttachedRolePolicies",
