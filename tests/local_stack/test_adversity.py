@@ -114,7 +114,7 @@ def test_a_cluster_that_never_answers_does_not_delay_another_in_its_batch(large)
 def test_a_storm_that_takes_two_hundred_nodes_at_the_cap_is_replaced_in_full(large):
     scale(large, 0)
     large.set_spot(MANY)
-    large.spotfall.specs.put_item(Item=spec(MANY, scale_down_after="1s"))
+    large.spotfall.specs.put_item(Item=spec(MANY, scale_down_after="10s"))
     wait_for("empty cluster", lambda: not large.fleet("running"), 180)
     # So short a return_after ends the wait that the earlier notices put both zones under.
     large.spotfall.specs.put_item(Item=spec(MANY, return_after="30s"))

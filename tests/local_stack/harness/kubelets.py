@@ -35,6 +35,7 @@ class Kubelets:
                 self.register(name, instance, now)
                 continue
             self.renew(name, now)
+            self.report_ready(nodes[name])
             booted = datetime.fromisoformat(instance["ready_at"]) <= now
             # GPUs show only where the DaemonSet controller and the scheduler really put a device plugin.
             has_plugin = any(
@@ -76,6 +77,13 @@ class Kubelets:
         if name not in self.renewed_at or now - self.renewed_at[name] > RENEWAL:
             self.renewed_at[name] = now
             self.kubernetes.request("PATCH", f"{LEASES}/{name}", {"spec": renewed(now)})
+
+    def report_ready(self, node):
+        """A kubelet that was late with its lease corrects the node controller's verdict when it next reports."""
+        ready = {"type": "Ready", "status": "True"}
+        if not any(condition.items() >= ready.items() for condition in node["status"]["conditions"]):
+            path = f"/api/v1/nodes/{node['metadata']['name']}/status"
+            self.kubernetes.request("PATCH", path, {"status": {"conditions": [ready]}})
 
     def run(self, pod, joined):
         node, metadata = pod["spec"].get("nodeName"), pod["metadata"]
