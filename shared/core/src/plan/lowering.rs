@@ -48,8 +48,7 @@ fn has_slots_to_free(view: &PoolView, draft: &Draft) -> bool {
 
 pub(super) fn lower(survey: &Survey, draft: &mut Draft) {
     for view in &survey.pools {
-        let lowered = draft.pool_memory(view).lowered;
-        if lowered.zip(view.scaling).is_some_and(|(lowered, scaling)| scaling.desired > lowered.desired) {
+        if view.outdated {
             // The withdrawal may yet land, so the guards stay.
             draft.wake_in(POLL);
             continue;

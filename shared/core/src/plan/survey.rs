@@ -46,6 +46,8 @@ pub(super) struct PoolView<'a> {
     pub desired: u32,
     /// AWS shows all that is intended, and no copy of the request can still be in flight.
     pub settled: bool,
+    /// AWS still shows more than a recent withdrawal left.
+    pub outdated: bool,
     /// Instances in the group with no notice.
     pub members: u32,
     pub noticed_members: u32,
@@ -277,6 +279,7 @@ fn view_pool<'a>(
         settled: !outdated
             && intended <= scaling.map(|scaling| scaling.desired)
             && intent.is_none_or(|intent| intent.attempts == 1),
+        outdated,
         members: instances(false, false),
         noticed_members: instances(false, true),
         lingering: instances(true, false) + count(survivors),
