@@ -45,10 +45,25 @@ fn without_kubernetes_a_lost_node_is_replaced_and_an_idle_one_is_kept() {
 }
 
 #[test]
-fn an_outage_of_kubernetes_restarts_the_timers_of_idle_and_unusable_nodes_and_a_failed_listing_does_not() {
-    for (unanswered, ended) in [(seconds(0), 2), (seconds(119), 2), (minutes(2), 0)] {
+fn outages_of_kubernetes_do_not_keep_an_instance_that_never_joins() {
+    let mut case = Case::new(json!({}));
+    let id = case.instance(SPOT_A);
+    case.plan();
+    for _ in 0..3 {
+        case.kubernetes_answers = false;
+        case.plan_after(minutes(1));
+        case.plan_after(minutes(10));
+        case.kubernetes_answers = true;
+        assert_eq!(case.plan_after(minutes(1)).drains(), []);
+    }
+    assert_eq!(case.plan_after(seconds(239)).drains(), [], "its kubelet has five minutes to report");
+    assert_eq!(case.plan_after(seconds(1)).drains(), [(id, DisruptionReason::Unusable)]);
+}
+
+#[test]
+fn an_outage_of_kubernetes_restarts_the_timer_of_an_idle_node_and_a_failed_listing_does_not() {
+    for (unanswered, ended) in [(seconds(0), 1), (seconds(119), 1), (minutes(2), 0)] {
         let mut case = Case::new(json!({ "scale_down_after": "15m" }));
-        case.instance(SPOT_A);
         case.node(SPOT_B);
         case.plan();
         for _ in 0..2 {

@@ -9,13 +9,16 @@ use spotfall_core::reason::{LaunchCause, Subject, WaitReason};
 use spotfall_core::time::minutes;
 
 use super::Memory;
-use crate::cluster::Cluster;
+use crate::cluster::{BOOT_TIMEOUT, Cluster};
 use crate::context::Context;
 use crate::scheduling::{Headroom, Score};
 
-/// A node may be anything during an outage, so its clocks start again afterwards. If a listing that fails now and then
-/// did that too, a dead or idle node would bill for ever.
+/// A node may have had work during an outage, so its idle time starts again afterwards. If a listing that fails now and
+/// then did that too, an idle node would bill for ever.
 const OUTAGE: Duration = minutes(2);
+/// What an unusable node has left after an outage, at least, since its kubelet could not report. With all of its time
+/// again, outages that recur would keep a dead one billing.
+const TIME_TO_REPORT: Duration = minutes(5);
 
 pub(crate) fn remember_sizes(cx: &Context, memory: &mut Memory) {
     for group in cx.cluster.groups.keys() {
@@ -29,7 +32,8 @@ pub(crate) fn without_kubernetes(cx: &mut Context, memory: &mut Memory) {
     cx.disruptions.call_off_idle_drains(&mut cx.sizes, &mut cx.plan);
     if cx.disruptions.note_no_answer() >= OUTAGE {
         cx.disruptions.forget_what_is_idle();
-        memory.unready_since.clear();
+        let earliest = cx.cluster.now - (BOOT_TIMEOUT - TIME_TO_REPORT);
+        memory.unready_since.values_mut().for_each(|since| *since = earliest.max(*since));
     }
     for group in cx.cluster.groups.keys() {
         let requested = || by_shape(cx.cluster, group, |offering| offering.status.requested()).into_iter().collect();
