@@ -40,8 +40,8 @@ pub fn pod(pod: api::Pod) -> Option<UnresolvedPod> {
     let (is_ray_head, is_ray_worker) = (ray_role == Some("head"), ray_role == Some("worker"));
     let ready = condition(&status, "Ready").filter(|ready| ready.status == "True");
     let changed_at = |condition: Option<&api::PodCondition>| condition?.last_transition_time.as_ref().map(timestamp);
-    let start_up =
-        changed_at(ready).zip(changed_at(condition(&status, "PodScheduled"))).map(|(ready, bound)| ready.since(bound));
+    let bound_at = changed_at(condition(&status, "PodScheduled").filter(|scheduled| scheduled.status == "True"));
+    let start_up = changed_at(ready).zip(bound_at).map(|(ready, bound)| ready.since(bound));
     let placement = placement(&spec, &status);
     let mounts = mounts(&spec, &name, &placement);
     let replica = Replica::of(&metadata);
@@ -61,6 +61,7 @@ pub fn pod(pod: api::Pod) -> Option<UnresolvedPod> {
         // KubeRay's autoscaler has workers never restart, yet they last as long as their Ray cluster.
         runs_to_completion: ray_role.is_none() && spec.restart_policy.as_ref().is_some_and(|policy| policy != "Always"),
         gang: None,
+        bound_at,
         start_up: start_up.filter(|span| *span <= LONGEST_START_UP),
         grace: seconds(spec.termination_grace_period_seconds.unwrap_or(30).unsigned_abs()),
         consumes: CONSUMES_REQUEST.into_iter().find_map(|key| annotation(&metadata, key)).map(str::to_owned),
@@ -220,6 +221,16 @@ mod tests {
         let pod =
             read(json!({ "deletionTimestamp": "1970-01-01T00:10:00Z", "deletionGracePeriodSeconds": 90 }), json!({}));
         assert_eq!(pod.deletion, Some(Deletion { requested_at: Timestamp(510), grace_ends_at: Timestamp(600) }));
+    }
+
+    #[test]
+    fn a_pod_that_the_scheduler_refused_has_not_been_bound() {
+        let bound_at = |status| {
+            let scheduled =
+                json!({ "type": "PodScheduled", "status": status, "lastTransitionTime": "1970-01-01T00:02:00Z" });
+            read(json!({}), json!({ "conditions": [scheduled] })).bound_at.map(|at| at.0)
+        };
+        assert_eq!(["True", "False"].map(bound_at), [Some(120), None]);
     }
 
     #[test]

@@ -141,6 +141,7 @@ pub struct Pod {
     /// A restart ends its actors, and any training run that they are part of.
     pub is_ray_worker: bool,
     pub gang: Option<Gang>,
+    pub bound_at: Option<Timestamp>,
     /// How long it took from being bound until Ready.
     pub start_up: Option<Duration>,
     /// From SIGTERM until it is killed.

@@ -24,7 +24,7 @@ pub struct Memory {
     pub unready_since: BTreeMap<InstanceId, Timestamp>,
     /// Each group's nodes by shape when Kubernetes last answered.
     pub last_known: BTreeMap<String, Vec<(Shape, u32)>>,
-    /// By group: how long its latest node took to turn Ready.
+    /// By group: how long its latest node took to be usable.
     pub boot_seconds: BTreeMap<String, u64>,
 }
 

@@ -2,9 +2,10 @@
 
 use spotfall_core::reason::DisruptionReason::Unusable;
 use spotfall_core::reason::WaitReason;
+use spotfall_core::time::Timestamp;
 
 use super::Memory;
-use crate::cluster::{BOOT_TIMEOUT, NodeState};
+use crate::cluster::{BOOT_TIMEOUT, ManagedNode, NodeState};
 use crate::context::Context;
 use crate::disruption::{LONGEST_DEAD, Urgency, is_left_to_eks};
 
@@ -14,9 +15,8 @@ pub(crate) fn remove_unusable_nodes(cx: &mut Context, memory: &mut Memory) {
         if node.is_ready() {
             if let Some(since) = memory.unready_since.remove(node.id) {
                 cx.backoff.note_usable_node(node.offering);
-                let ready_at =
-                    node.object.filter(|object| object.created_at > since).and_then(|object| object.ready_since);
-                memory.boot_seconds.extend(ready_at.map(|at| (node.group().to_owned(), at.since(since).as_secs())));
+                let booted_at = usable_since(node).filter(|_| node.object.is_some_and(|it| it.created_at > since));
+                memory.boot_seconds.extend(booted_at.map(|at| (node.group().to_owned(), at.since(since).as_secs())));
             }
             continue;
         }
@@ -38,4 +38,9 @@ pub(crate) fn remove_unusable_nodes(cx: &mut Context, memory: &mut Memory) {
             Err(blocker) => cx.plan.wait(node.subject(), WaitReason::CannotMove { wanted: Unusable, blocker }),
         }
     }
+}
+
+/// GPUs show after a node turns Ready, and Kubernetes keeps no time for that. A pod that waited for them binds at once.
+fn usable_since(node: &ManagedNode) -> Option<Timestamp> {
+    node.object?.ready_since.max(node.work().filter_map(|pod| pod.bound_at).min())
 }

@@ -56,7 +56,7 @@ pub(super) fn schedule(cluster: &mut Cluster, now: Timestamp) {
         life.devices = devices;
         life.pod.placement = Placement::Bound(cluster.nodes[id].name.clone());
         life.instance = Some(id.clone());
-        life.bound_at = Some(now);
+        (life.bound_at, life.pod.bound_at) = (Some(now), Some(now));
     }
 }
 

@@ -34,6 +34,7 @@ impl Template {
             placement: if matches!(given.placement, Placement::Withheld(_)) { given.placement } else { new.placement },
             ready: false,
             deletion: None,
+            bound_at: None,
             start_up: None,
             released: None,
             consumes: None,

@@ -169,7 +169,7 @@ fn prefetching_holds_up_no_pending_pod_and_keeps_no_idle_node() {
 #[test]
 fn status_shows_the_measured_times_to_boot_and_to_start_a_pod() {
     for mode in MODES {
-        let behaviour = Behaviour { boot: seconds(400), driver_start: seconds(0), ..Behaviour::default() };
+        let behaviour = Behaviour { boot: seconds(400), driver_start: seconds(90), ..Behaviour::default() };
         let mut story = Story::with(in_mode(mode, 8, json!({})), &[PLENTY], behaviour, 1);
         story.deploy(APP, Workload { start: seconds(70), ..Workload::gpu(2) }).run(minutes(12));
         let report = &story.capacity().reports["main"];
