@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 
 use serde_json::json;
-use spotfall_core::foundation::{NodeRole, Progress, REFUSED_SPEC_ALARM, Surroundings, mount_subnets, render};
+use spotfall_core::foundation::{
+    CLUSTER_ROLE, NodeRole, Progress, REFUSED_SPEC_ALARM, Surroundings, mount_subnets, render,
+};
 use spotfall_core::names::fingerprint;
+use spotfall_core::spec::Finding;
 
 use super::preflight::Site;
 use super::report::Step;
@@ -17,6 +20,8 @@ const SUBJECT: &str = "foundation";
 const ROLLBACK: &str = "foundation rollback";
 const NO_ROOM_FOR_ALARMS: &str =
     "its roles, buckets and ports leave its CloudFormation template no room for the cluster's alarms; remove some";
+const HOLDS_THE_CLUSTERS_ROLE: &str = "the foundation is left as it is, since an adopted cluster's has no roles, and this \
+    cluster runs as one of them; put the tag spotfall:created-by back and set create_cluster to true, or destroy";
 
 pub(super) struct BuiltFoundation {
     stack_name: String,
@@ -88,6 +93,13 @@ impl Run<'_> {
             }
             StackState::Busy => Err(busy),
             StackState::Ready | StackState::RolledBack(_) if stack.tags.get(CONTENT_TAG) == Some(&content) => Ok(()),
+            // Its owner has taken over a cluster that Spotfall created.
+            StackState::Ready | StackState::RolledBack(_)
+                if !self.spec.create_cluster && stack.outputs.contains_key(CLUSTER_ROLE) =>
+            {
+                let message = HOLDS_THE_CLUSTERS_ROLE.to_owned();
+                Err(Halt::CannotChange(Finding { path: "create_cluster".to_owned(), message }))
+            }
             StackState::Ready | StackState::RolledBack(_)
                 if self.may_attempt(SUBJECT, &content, rolled_back).await? =>
             {

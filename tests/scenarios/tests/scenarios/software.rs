@@ -216,6 +216,19 @@ fn a_destroy_uninstalls_in_reverse_from_a_cluster_that_outlives_it() {
 }
 
 #[test]
+fn a_cluster_that_is_taken_over_keeps_its_role_under_the_spec_of_an_adopted_one() {
+    let mut story = built(with(&[]));
+    let outputs = |story: &Story| Vec::from_iter(story.world().stacks.values().map(|stack| stack.outputs.clone()));
+    let before = outputs(&story);
+    story.world().fleet.plane().expect("a cluster").cluster.tags.remove(CREATED_BY_TAG);
+    story.run(minutes(11)).put_spec(spec(8, json!({}))).run(minutes(30));
+    assert_eq!(outputs(&story), before);
+    let provisioning = story.world().status().provisioning.expect("the provisioner has run");
+    assert_eq!(provisioning.reason.as_deref(), Some("cannot_change"));
+    assert!(provisioning.message.is_some_and(|message| message.contains("the foundation is left as it is")));
+}
+
+#[test]
 fn a_chart_that_fails_to_go_is_named_and_holds_up_no_other() {
     let mut story = taken_over();
     assert_eq!(destroy(&mut story, &["Failed", "Complete"]), ["uninstall last", "uninstall first"]);
