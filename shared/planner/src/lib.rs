@@ -65,6 +65,7 @@ pub fn plan(observed: Observed, mut memory: Memory, now: Timestamp) -> (Plan, Me
     } else {
         take_steps(&mut cx, &mut memory.steps);
     }
+    cx.disruptions.note_cordons(&cx.plan);
     let (plan, layers) = cx.finish();
     (plan, Memory { layers, ..memory })
 }

@@ -6,7 +6,7 @@ use spotfall_core::action::{Action, PodRef, Write};
 use spotfall_core::kubernetes::{Node, Pod, Released};
 use spotfall_core::names::SELFTEST_GROUP;
 use spotfall_core::reason::{CallOff, Decision, DisruptionReason, WaitReason};
-use spotfall_core::time::{TERMINATE_RETRY, Timestamp, minutes, seconds};
+use spotfall_core::time::{LANDING_TIME, TERMINATE_RETRY, Timestamp, minutes, seconds};
 use spotfall_core::units::count;
 
 use super::gate::{job_that_stays, pod_that_stays};
@@ -160,6 +160,18 @@ impl Disruptions<'_> {
                     self.call_off(node, CallOff::Paused, sizes, plan);
                 }
             }
+        }
+    }
+
+    /// Call last. A cordon outlives its drain's record when the call to lift it fails, and a pause must still find it.
+    pub fn note_cordons(&mut self, plan: &Plan) {
+        let (cluster, cordoned_at) = (self.cluster, &mut self.memory.cordoned_at);
+        if plan.actions.iter().any(|action| matches!(action, Action::Write(Write::Drain { cordon: true, .. }))) {
+            *cordoned_at = Some(cluster.now);
+        } else if cluster.members().any(|node| node.object.is_some_and(|object| object.cordoned_by_us)) {
+            cordoned_at.get_or_insert(cluster.now);
+        } else if cluster.kubernetes.is_some() {
+            cordoned_at.take_if(|sent| cluster.now >= *sent + LANDING_TIME);
         }
     }
 

@@ -28,6 +28,9 @@ pub struct Memory {
     /// Nodes left alone for a while, after a move or a drain ran out of time.
     #[serde(rename = "spared_until")]
     pub resting_until: BTreeMap<InstanceId, Timestamp>,
+    /// When a cordon was last sent, until it can no longer land and none of ours shows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cordoned_at: Option<Timestamp>,
     /// A released pod, or the cordon for one, may exist.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub hands_over: bool,
@@ -50,7 +53,8 @@ impl Memory {
     /// Whether a cordon or a released pod of ours may be in place.
     pub fn holds_anything(&self) -> bool {
         let is_repairing = self.broken.values().any(|broken| broken.under_repair);
-        !self.drains.is_empty() || !self.yielding_since.is_empty() || self.hands_over || is_repairing
+        let has_work = !self.drains.is_empty() || !self.yielding_since.is_empty() || self.hands_over || is_repairing;
+        has_work || self.cordoned_at.is_some()
     }
 
     /// Whether the node stays cordoned though it is not being drained.

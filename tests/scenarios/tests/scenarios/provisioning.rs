@@ -257,6 +257,24 @@ fn a_pause_in_the_middle_of_a_drain_leaves_no_cordon() {
 }
 
 #[test]
+fn a_pause_lifts_the_cordon_of_a_drain_that_was_called_off_in_an_outage() {
+    let mut story = Story::new(spec(8, json!({})), &[PLENTY]);
+    story.scale(1).run(minutes(10)).scale(0);
+    story.intercept(|call, world| {
+        let is_out = world.cluster.nodes.values().any(|node| node.unschedulable);
+        match call.operation {
+            "ListPods" | "Uncordon" if is_out => Fate::Fail(FaultKind::Unknown),
+            _ => Fate::Succeed,
+        }
+    });
+    story.run_until(minutes(10), |world| world.cluster.nodes.values().any(|node| node.unschedulable));
+    story.run(minutes(2)).put_spec(spec(8, json!({ "lifecycle": "paused" }))).run(minutes(2));
+    story.world().interceptor = None;
+    story.run(minutes(2)).assert_at_rest();
+    assert_eq!(story.nodes(), (1, 0));
+}
+
+#[test]
 fn a_scaling_group_that_loses_its_tags_still_counts_against_the_cap() {
     let mut story = Story::new(spec(2, json!({})), &[PLENTY; 2]);
     story.scale(2).run(minutes(11));
