@@ -19,7 +19,7 @@ use crate::pass::Reconcile;
 use crate::ports::Kubernetes;
 use crate::round::{self, Annotation, Snapshot};
 use crate::store::Store;
-use crate::{Fault, FaultKind, Outcome};
+use crate::{Fault, Outcome};
 
 /// Most passes have their plan by then, and so pay nothing for this.
 const HEAD_START: Duration = seconds(3);
@@ -135,9 +135,6 @@ impl Evacuation<'_> {
 
     async fn by<T>(&self, deadline: Timestamp, list: impl Future<Output = Outcome<T>>) -> Outcome<T> {
         let clock = self.ports.context.clock;
-        match select(pin!(list), clock.after(deadline.since(clock.now()))).await {
-            Either::Left((listed, _)) => listed,
-            Either::Right(_) => Err(Fault::new(FaultKind::Unknown, "list what a notice drains", "no answer in time")),
-        }
+        clock.within(deadline.since(clock.now()), "list what a notice drains", list).await
     }
 }

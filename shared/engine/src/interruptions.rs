@@ -1,16 +1,15 @@
 //! Tells pods, and then EventBridge, what AWS has said of their node.
 
-use std::pin::pin;
 use std::time::Duration;
 
-use futures::future::{Either, join_all, select};
+use futures::future::join_all;
 use serde_json::json;
 use spotfall_core::time::seconds;
 
 use crate::ports::{Clock, Kubernetes};
 use crate::round::Annotation;
 use crate::telemetry::Outgoing;
-use crate::{Context, Fault, FaultKind, Outcome};
+use crate::{Context, Outcome};
 
 /// The most that a node's evictions wait for its pods' annotations.
 const PATIENCE: Duration = seconds(1);
@@ -19,14 +18,8 @@ const MAX_PODS_IN_AN_EVENT: usize = 50;
 
 pub(crate) async fn annotate(kubernetes: &dyn Kubernetes, clock: &dyn Clock, annotation: &Annotation) -> Outcome<()> {
     let patches = join_all(annotation.pods.iter().map(|pod| kubernetes.annotate(pod, annotation.interruption)));
-    match select(pin!(patches), clock.after(PATIENCE)).await {
-        Either::Left((patched, _)) => patched.into_iter().collect(),
-        Either::Right(_) => Err(Fault::new(
-            FaultKind::Unknown,
-            format!("annotate the pods of {}", annotation.node),
-            "no answer in time",
-        )),
-    }
+    let operation = format!("annotate the pods of {}", annotation.node);
+    clock.within(PATIENCE, &operation, async { patches.await.into_iter().collect() }).await
 }
 
 /// Leaves out those that the pass has already, as a later round may try an annotation again.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use futures::future::{Either, OptionFuture, join_all, select};
+use futures::future::{OptionFuture, join_all};
 use spotfall_core::capacity::Overdue;
 use spotfall_core::controls::Control;
 use spotfall_core::fleet::FleetPoolKey;
@@ -180,10 +180,7 @@ async fn firing(ports: &Reconcile<'_>, spec: &Spec) -> (Option<BTreeSet<String>>
 
 pub(crate) async fn zonal_shifts(ports: &Reconcile<'_>, cluster_arn: Option<&str>) -> Outcome<Vec<Control>> {
     let Some(arn) = cluster_arn else { return Ok(Vec::new()) };
-    match select(ports.zonal_shifts.applied(arn), ports.context.clock.after(SHIFTS_WAIT)).await {
-        Either::Left((shifts, _)) => shifts,
-        Either::Right(_) => Err(Fault::new(FaultKind::Unknown, "read zonal shifts", "AWS did not answer in time")),
-    }
+    ports.context.clock.within(SHIFTS_WAIT, "read zonal shifts", ports.zonal_shifts.applied(arn)).await
 }
 
 /// Whether each that EC2 knows is alive. `None` if EC2 did not answer.

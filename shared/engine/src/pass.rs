@@ -75,9 +75,10 @@ impl Reconcile<'_> {
             )?;
             Outcome::Ok(((accepted.value, inventory.value), selftest))
         };
-        let visits = RefCell::new(Vec::new());
+        let (begun, visits) = (RefCell::new(Vec::new()), RefCell::new(Vec::new()));
         let pass = async |store: Store<'_>, read: Outcome<((Option<Accepted>, Inventory), _)>| {
             let (read, selftest) = read?;
+            begun.borrow_mut().push(Visit::under_way(store.cluster, read.0.as_ref(), &read.1));
             let mut visit = Visit::of(store.cluster, read.0.as_ref(), &read.1);
             let next = self.run(&worker, store, read, selftest, started, &mut visit).await;
             visits.borrow_mut().push(visit);
@@ -85,7 +86,7 @@ impl Reconcile<'_> {
             self.context.metrics.record(Scope::Deployment, &[(Metric::Passes, 1.0)]);
             Ok(next)
         };
-        let response = worker.serve_with(batch, read, pass).await;
+        let response = usage::beside(self, worker.serve_with(batch, read, pass), &begun, started).await;
         usage::record(self, visits.take(), started).await;
         response
     }

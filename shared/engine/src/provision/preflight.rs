@@ -219,7 +219,9 @@ impl Run<'_> {
             }
         }
         let mut catalog = market::catalog(self.ports.ec2, self.store, names.clone(), now).await??;
-        let prices = market::prices(self.ports.prices, self.store, names, now).await?;
+        // A retired pool's nodes cost money for as long as their pods stay.
+        let of_pools = self.inventory.value.pools.iter().flat_map(|pool| pool.instance_types.iter().cloned());
+        let prices = market::prices(self.ports.prices, self.store, of_pools.chain(names).collect(), now).await?;
         prices.put_into(&mut catalog);
         for (name, zone) in &mut network {
             zone.spot_prices = prices.spot.get(name).cloned().unwrap_or_default();

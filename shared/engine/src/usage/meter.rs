@@ -91,14 +91,19 @@ impl Meter {
         self.nodes.running().next().is_none() && self.open.demand.values().all(|it| it.pods.latest() == 0)
     }
 
-    pub(super) fn wants_a_listing(&self, round: Option<&(Snapshot, Round)>, is_paused: bool, now: Timestamp) -> bool {
+    pub(super) fn wants_a_listing(
+        &self,
+        round: Option<&(Snapshot, Round)>,
+        is_unobserved: bool,
+        now: Timestamp,
+    ) -> bool {
         let differs = |(snapshot, round): &(Snapshot, Round)| {
             let pools: HashSet<_> = snapshot.all_pools().filter(|it| it.shape.has_gpus()).map(|it| &it.name).collect();
             let instances = snapshot.instances(&round.memory.fleets).into_iter();
             let staying = instances.filter(|(_, pool, is_leaving)| !is_leaving && pools.contains(pool));
             staying.map(|(id, ..)| id).collect::<HashSet<_>>() != self.nodes.running().collect()
         };
-        let may_have_missed = is_paused || !self.is_idle() || !self.nodes.is_empty() || self.at > self.listed_at;
+        let may_have_missed = is_unobserved || !self.is_idle() || !self.nodes.is_empty() || self.at > self.listed_at;
         let age = now.since(self.listed_at);
         (age >= REFRESH && may_have_missed) || (age >= LISTINGS_APART && round.is_some_and(differs))
     }

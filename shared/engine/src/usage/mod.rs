@@ -1,7 +1,7 @@
 //! The record of what ran, what pods asked for and what Spot gave, for `spotfall cost` and `history --export`.
 //!
-//! It is brought up to date once a pass has released its lease, so it holds up no failover. All that changes is in one
-//! item, which is replaced on condition, so a crash or a repeated pass counts nothing twice.
+//! It is brought up to date once a pass has released its lease, or beside a slow one, so it holds up no failover. All
+//! that changes is in one item, which is replaced on condition, so a crash or a repeated pass counts nothing twice.
 
 mod amounts;
 mod demand;
@@ -15,6 +15,7 @@ pub mod sums;
 #[cfg(test)]
 mod tests;
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::pin::pin;
 use std::time::Duration;
@@ -43,6 +44,8 @@ pub const USAGE: &str = "usage";
 pub const KEPT_FOR: Duration = minutes(400 * 24 * 60);
 /// From the start of the invocation. What is not written by then is left to the next pass.
 const DEADLINE: Duration = seconds(26);
+/// A pass that has taken this long may leave no time after it, and EC2 forgets an ended instance within the hour.
+const SLOW_PASS: Duration = seconds(10);
 /// A cluster with no GPU node and no GPU pod has only its last ends to put on record, so most of its passes skip it.
 const TICKS_PER_READ_WHEN_EMPTY: i64 = 5;
 
@@ -56,6 +59,7 @@ pub(crate) struct Visit {
     cluster: String,
     accepted: Option<Accepted>,
     endpoint: Option<Endpoint>,
+    is_under_way: bool,
     /// Its last round, if that was completed.
     pub round: Option<(Snapshot, Round)>,
 }
@@ -66,8 +70,13 @@ impl Visit {
             cluster: cluster.to_owned(),
             accepted: accepted.cloned(),
             endpoint: inventory.endpoint.clone(),
+            is_under_way: false,
             round: None,
         }
+    }
+
+    pub fn under_way(cluster: &str, accepted: Option<&Accepted>, inventory: &Inventory) -> Visit {
+        Visit { is_under_way: true, ..Visit::of(cluster, accepted, inventory) }
     }
 
     fn is_empty(&self) -> bool {
@@ -80,6 +89,19 @@ impl Visit {
     }
 }
 
+/// Runs the passes, and if they are slow, puts on record meanwhile what EC2 shows for those that have `begun`.
+pub(crate) async fn beside<T>(
+    ports: &Reconcile<'_>,
+    passes: impl Future<Output = T>,
+    begun: &RefCell<Vec<Visit>>,
+    started: Timestamp,
+) -> T {
+    match select(pin!(passes), ports.context.clock.after(SLOW_PASS)).await {
+        Either::Left((response, _)) => response,
+        Either::Right((_, passes)) => futures::join!(passes, record(ports, begun.take(), started)).0,
+    }
+}
+
 /// A failure loses little, as the next pass sums from where the item stands, by EC2's own times.
 pub(crate) async fn record(ports: &Reconcile<'_>, visits: Vec<Visit>, started: Timestamp) {
     let clock = ports.context.clock;
@@ -89,7 +111,7 @@ pub(crate) async fn record(ports: &Reconcile<'_>, visits: Vec<Visit>, started: T
         }
     }));
     let time_left = (started + DEADLINE).since(clock.now());
-    if time_left.is_zero() || matches!(select(pin!(all), clock.after(time_left)).await, Either::Right(_)) {
+    if time_left.is_zero() || clock.within(time_left, "record usage", async { Ok(all.await) }).await.is_err() {
         tracing::warn!("the record of usage is left to the next pass, for time");
     }
 }
@@ -107,7 +129,11 @@ async fn update(ports: &Reconcile<'_>, visit: &Visit) -> Outcome<()> {
     }
     // A paused pass observes nothing, while its nodes go on costing.
     let paused = visit.endpoint.as_ref().filter(|_| visit.round.is_none() && spec.lifecycle == Lifecycle::Paused);
-    let is_due = meter.wants_a_listing(visit.round.as_ref(), paused.is_some(), now);
+    let is_unobserved = paused.is_some() || (visit.is_under_way && visit.endpoint.is_some());
+    let is_due = meter.wants_a_listing(visit.round.as_ref(), is_unobserved, now);
+    if visit.is_under_way && !is_due {
+        return Ok(());
+    }
     let closed = meter.take_closed();
     let file = async |period: &Period| {
         store.write_until(&item_of(period.from), period, Expect::Anything, period.to + KEPT_FOR).await

@@ -96,6 +96,34 @@ fn a_node_that_comes_and_goes_while_no_pass_runs_is_counted() {
 }
 
 #[test]
+fn passes_that_use_all_their_time_for_hours_still_have_their_nodes_counted() {
+    for mode in MODES {
+        let mut story = Story::new(in_mode(mode, 4, json!({})), &[PLENTY]);
+        story.world().call_time = seconds(3);
+        story.scale(2).run(minutes(20)).scale(1).run(minutes(80)).world().call_time = seconds(0);
+        assert_exact(story.run(minutes(11)));
+        assert_eq!((story.nodes(), story.world().cost(By::Group).estimated_ends), ((1, 0), 0));
+    }
+}
+
+#[test]
+fn a_type_that_has_left_the_spec_keeps_its_price_while_its_nodes_stay() {
+    for mode in MODES {
+        let mut story = Story::new(in_mode(mode, 4, json!({})), &[PLENTY]);
+        // The pass that launches leaves no record, so the price is first looked for after the change.
+        story.intercept(|call, _| match call.operation {
+            "DescribeInstances" if call.trip > 3 => Fate::Fail(FaultKind::Unknown),
+            _ => Fate::Succeed,
+        });
+        story.deploy(APP, Workload { do_not_disrupt: true, ..Workload::gpu(1) }).run(minutes(5));
+        story.put_spec(in_mode(mode, 4, json!({ "instance_types": ["g6.xlarge"] }))).run(minutes(2));
+        story.world().interceptor = None;
+        assert_exact(story.run(minutes(20)));
+        assert_eq!(story.instances()[0].instance_type, "g5.xlarge");
+    }
+}
+
+#[test]
 fn a_destroyed_cluster_stops_costing_and_keeps_its_record() {
     for mode in MODES {
         let mut story = Story::new(in_mode(mode, 4, json!({})), &[PLENTY]);
