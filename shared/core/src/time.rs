@@ -17,6 +17,8 @@ pub const fn minutes(count: u64) -> Duration {
     Duration::from_secs(count * 60)
 }
 
+/// As AWS prices a month.
+pub const HOURS_A_MONTH: u64 = 730;
 /// How often AWS is read again while a change is under way.
 pub const POLL: Duration = seconds(10);
 /// How long a read of AWS may go on showing what was there before a change.

@@ -84,14 +84,22 @@ pub(crate) async fn apply(
         in_time()?;
         interruptions::annotate(kubernetes.map_err(Fault::clone)?, ports.context.clock, annotation).await
     };
-    let drains = |name: &str| round.writes.iter().any(|it| matches!(it, Write::Drain { node, .. } if node == name));
-    let (of_drains, of_the_rest): (Vec<_>, Vec<_>) = round.annotations.iter().partition(|each| drains(&each.node));
+    let drains =
+        round.writes.iter().filter_map(|it| if let Write::Drain { node, .. } = it { Some(node) } else { None });
+    let mut of_drains = BTreeMap::from_iter(drains.map(|node| (node, None)));
+    let mut of_the_rest = Vec::new();
+    for annotation in &round.annotations {
+        match of_drains.get_mut(&annotation.node) {
+            Some(of_drain) => _ = of_drain.get_or_insert(annotation),
+            None => of_the_rest.push(annotation),
+        }
+    }
     let annotations = stream::iter(of_the_rest).map(annotate).buffer_unordered(NODES_AT_ONCE);
     let others = stream::iter(&round.writes).map(async |write| {
         in_time()?;
         match write {
             Write::Drain { node, cordon, release, evict } => {
-                let told = of_drains.iter().copied().find(|each| each.node == *node).map(annotate);
+                let told = of_drains.get(node).copied().flatten().map(annotate);
                 drain(kubernetes.map_err(Fault::clone)?, node, *cordon, told, release, evict).await
             }
             Write::Restore { pod } => kubernetes.map_err(Fault::clone)?.restore(pod).await,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use spotfall_core::catalog::{Catalog, lookup};
 use spotfall_core::pool::Pool;
 use spotfall_core::spec::Spec;
-use spotfall_core::time::{Timestamp, minutes};
+use spotfall_core::time::{HOURS_A_MONTH, Timestamp, minutes};
 use spotfall_core::units::Rate;
 
 use crate::market::Cached;
@@ -27,7 +27,6 @@ const ON_DEMAND_REFRESH: Duration = minutes(24 * 60);
 const ON_DEMAND_RETRY: Duration = minutes(1);
 /// The Price List API takes a burst of ten calls, and then five a second. The rest wait for the next run.
 const ON_DEMAND_AT_ONCE: usize = 10;
-const HOURS_A_MONTH: f64 = 730.0;
 /// List prices, for a version in standard support and for gp3 in us-east-1.
 const CONTROL_PLANE_HOURLY_USD: f64 = 0.10;
 const VOLUME_MONTHLY_USD_PER_GIB: f64 = 0.08;
@@ -131,8 +130,9 @@ impl PriceList {
             volumes += f64::from(*nodes * (pool.disk_gib + pool.build.options.containerd_disk_size.unwrap_or(0)))
                 * VOLUME_MONTHLY_USD_PER_GIB;
         }
-        let instances = spec.pricing.bill(running).iter().map(|node| node.hourly.usd() * HOURS_A_MONTH).sum::<f64>();
-        let control_plane = if spec.create_cluster { CONTROL_PLANE_HOURLY_USD * HOURS_A_MONTH } else { 0.0 };
+        let instances =
+            spec.pricing.bill(running).iter().map(|node| node.hourly.usd() * HOURS_A_MONTH as f64).sum::<f64>();
+        let control_plane = if spec.create_cluster { CONTROL_PLANE_HOURLY_USD * HOURS_A_MONTH as f64 } else { 0.0 };
         let [control_plane_usd, instances_usd, volumes_usd] =
             [control_plane, instances, volumes].map(|usd| usd.round() as u64);
         MonthlyCost {

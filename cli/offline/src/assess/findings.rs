@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
+use spotfall_core::time::HOURS_A_MONTH;
 use spotfall_core::units::{Rate, count, counted};
 
 use super::blockers::{Blocked, Effect};
@@ -11,8 +12,6 @@ use super::costs::{Costs, total};
 use super::estimate::{Estimate, Fate};
 use super::nodes::Source;
 
-/// As AWS counts a month.
-pub const HOURS_A_MONTH: u64 = 730;
 pub const CENT: u64 = 10_000;
 pub const DOLLAR: u64 = 1_000_000;
 

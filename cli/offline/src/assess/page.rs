@@ -1,9 +1,10 @@
 //! The findings as a page, for someone who will not run the command.
 
 use html_escape::encode_text;
+use spotfall_core::time::HOURS_A_MONTH;
 use spotfall_core::units::Rate;
 
-use super::findings::{Alike, DOLLAR, Findings, HOURS_A_MONTH, Row, dollars};
+use super::findings::{Alike, DOLLAR, Findings, Row, dollars};
 use crate::html;
 
 /// More would bury the rest of the page. JSON has them all.
