@@ -290,7 +290,7 @@ fn encode(value: &impl Serialize) -> Value {
 pub fn decode<T: DeserializeOwned>(item: &Item) -> Outcome<T> {
     let unreadable = |why: String| Fault::new(FaultKind::Invalid, format!("read the state item {}", item.name), why);
     match item.body["format"].as_u64() {
-        Some(FORMAT) => T::deserialize(&item.body).map_err(|error| unreadable(error.to_string())),
+        Some(FORMAT) => T::deserialize(&*item.body).map_err(|error| unreadable(error.to_string())),
         _ => Err(unreadable(format!("its format is {}, and this release reads {FORMAT}", item.body["format"]))),
     }
 }

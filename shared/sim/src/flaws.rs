@@ -57,32 +57,32 @@ pub enum Flaw {
 
 impl Flaw {
     pub(crate) fn falsify_item(self, item: &mut Item) {
-        let no_cap = Value::from(100_000);
+        let (no_cap, body) = (Value::from(100_000), Arc::make_mut(&mut item.body));
         match (self, item.name.as_str()) {
-            (Flaw::IgnoresClusterCap, ACCEPTED) => item.body["spec"]["gpu_policy_max_total"] = no_cap,
-            (Flaw::IgnoresGroupCap, ACCEPTED) => item.body["spec"]["gpu_policy_max_per_group"] = no_cap,
-            (Flaw::IgnoresHourlyCost, ACCEPTED) => item.body["spec"]["max_hourly_cost"] = Value::Null,
-            (Flaw::IgnoresPrepaidNodes, ACCEPTED) => item.body["spec"]["prepaid_nodes"] = serde_json::json!({}),
+            (Flaw::IgnoresClusterCap, ACCEPTED) => body["spec"]["gpu_policy_max_total"] = no_cap,
+            (Flaw::IgnoresGroupCap, ACCEPTED) => body["spec"]["gpu_policy_max_per_group"] = no_cap,
+            (Flaw::IgnoresHourlyCost, ACCEPTED) => body["spec"]["max_hourly_cost"] = Value::Null,
+            (Flaw::IgnoresPrepaidNodes, ACCEPTED) => body["spec"]["prepaid_nodes"] = serde_json::json!({}),
             (Flaw::IgnoresMaxSize, ACCEPTED) => {
-                let groups = item.body["spec"]["gpu_worker_groups"].as_object_mut().into_iter().flatten();
+                let groups = body["spec"]["gpu_worker_groups"].as_object_mut().into_iter().flatten();
                 groups
                     .for_each(|(_, group)| (group["max_size"], group["fallback_max_size"]) = (100.into(), 100.into()));
             }
             (Flaw::IgnoresMaxGpus, ACCEPTED) => {
-                let groups = item.body["spec"]["gpu_worker_groups"].as_object_mut().into_iter().flatten();
+                let groups = body["spec"]["gpu_worker_groups"].as_object_mut().into_iter().flatten();
                 groups.for_each(|(_, group)| group["max_gpus"] = Value::Null);
             }
             (Flaw::IgnoresNodeBudgets, ACCEPTED) => {
-                let groups = item.body["spec"]["gpu_worker_groups"].as_object_mut().into_iter().flatten();
+                let groups = body["spec"]["gpu_worker_groups"].as_object_mut().into_iter().flatten();
                 groups.for_each(|(_, group)| group["disruption_budgets"] = Value::Array(Vec::new()));
             }
-            (Flaw::IgnoresControls, CONTROLS) => item.body["controls"] = Value::Array(Vec::new()),
+            (Flaw::IgnoresControls, CONTROLS) => body["controls"] = Value::Array(Vec::new()),
             (Flaw::IgnoresEndTimes, CONTROLS) => {
-                let controls = item.body["controls"].as_array_mut().into_iter().flatten();
+                let controls = body["controls"].as_array_mut().into_iter().flatten();
                 controls.for_each(|control| control["until"] = Value::Null);
             }
             (Flaw::ReplacesAnotherNode, CONTROLS) => {
-                let controls = item.body["controls"].as_array_mut().into_iter().flatten();
+                let controls = body["controls"].as_array_mut().into_iter().flatten();
                 for node in controls.filter_map(|control| control.get_mut("node")) {
                     // Instances are numbered in the order of their launch.
                     let serial = node.as_str().and_then(|name| u32::from_str_radix(name.rsplit('-').next()?, 16).ok());
@@ -90,27 +90,27 @@ impl Flaw {
                 }
             }
             (Flaw::RacesEks, INVENTORY) => {
-                let pools = item.body["pools"].as_array_mut().into_iter().flatten();
+                let pools = body["pools"].as_array_mut().into_iter().flatten();
                 pools.for_each(|pool| pool["repaired_by_eks"] = false.into());
             }
             (Flaw::SurgesForPendingPods, ACCEPTED) => {
-                let spec = &mut item.body["spec"];
+                let spec = &mut body["spec"];
                 let surge = std::mem::replace(&mut spec["gpu_policy_surge"], 0.into()).as_u64().unwrap_or(0);
                 for cap in ["gpu_policy_max_total", "gpu_policy_max_per_group"] {
                     spec[cap] = (spec[cap].as_u64().unwrap_or(0) + surge).into();
                 }
             }
             (Flaw::ForgetsRefusals, MEMORY) => {
-                let watched = item.body["memory"]["doubts"].as_object_mut().into_iter().flatten();
+                let watched = body["memory"]["doubts"].as_object_mut().into_iter().flatten();
                 watched.for_each(|(_, watched)| (watched["refused_at"], watched["refusals"]) = (Value::Null, 0.into()));
             }
             (Flaw::ForgetsRequests, MEMORY) => {
-                if let Some(open) = item.body.pointer_mut("/memory/fleets/open") {
+                if let Some(open) = body.pointer_mut("/memory/fleets/open") {
                     *open = Value::Array(Vec::new());
                 }
             }
             (Flaw::ForgetsLaunches, MEMORY) => {
-                let pools = item.body["memory"]["pools"].as_object_mut().into_iter().flatten();
+                let pools = body["memory"]["pools"].as_object_mut().into_iter().flatten();
                 pools.for_each(|(_, pool)| pool["intent"] = Value::Null);
             }
             _ => {}

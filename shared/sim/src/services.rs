@@ -60,7 +60,7 @@ impl StateTable {
 
     /// Counts one read of `found`.
     pub fn billed(&mut self, found: Vec<Item>) -> Vec<Item> {
-        self.units.iter_mut().for_each(|units| units.count_read(found.iter().map(|item| &item.body)));
+        self.units.iter_mut().for_each(|units| units.count_read(found.iter().map(|item| &*item.body)));
         found
     }
 
@@ -69,7 +69,8 @@ impl StateTable {
         self.writes += 1;
         self.units.iter_mut().for_each(|units| units.count_write(&body));
         let revision = self.writes.to_string();
-        self.items.insert(owned(key), Item { name: key.item.to_owned(), revision: revision.clone(), body });
+        self.items
+            .insert(owned(key), Item { name: key.item.to_owned(), revision: revision.clone(), body: body.into() });
         Ok(revision)
     }
 

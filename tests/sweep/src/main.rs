@@ -19,6 +19,10 @@ use crate::kinds::Kind;
 use crate::storm::Tally;
 use crate::topics::Topic;
 
+/// A storm mostly copies and drops JSON, and takes half as long again with the system's allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const MOST_FAILURES: u32 = 10;
 
 #[derive(Parser)]

@@ -61,7 +61,7 @@ fn item_of(attributes: Attributes) -> Outcome<Item> {
     let body: Value = serde_dynamo::from_item(attributes)
         .map_err(|error| Fault::new(FaultKind::Invalid, "read a state item", error))?;
     let field = |name: &str| body[name].as_str().unwrap_or_default().to_owned();
-    Ok(Item { name: field(ITEM), revision: field(REVISION), body })
+    Ok(Item { name: field(ITEM), revision: field(REVISION), body: body.into() })
 }
 
 #[async_trait(?Send)]

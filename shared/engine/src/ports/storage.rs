@@ -1,5 +1,6 @@
 //! The tables and the queues.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -26,7 +27,8 @@ pub struct Item {
     pub name: String,
     /// Never repeats, even when an item is deleted and written again.
     pub revision: String,
-    pub body: Value,
+    /// Shared, as copying items would take a fifth of a simulation's time.
+    pub body: Arc<Value>,
 }
 
 /// A write's condition. When it does not hold, the write fails with `FaultKind::Conflict`.

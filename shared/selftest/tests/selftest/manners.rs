@@ -62,7 +62,7 @@ fn a_run_that_is_alive_is_left_alone() {
     assert!(account.command(None).is_none());
     account.meanwhile(|account| {
         account.world(|world| {
-            let mut request = world.state.get(REQUEST_KEY).expect("the request").body.clone();
+            let mut request = world.state.get(REQUEST_KEY).expect("the request").body.as_ref().clone();
             request["held_until"] = json!(world.now() + minutes(5));
             world.state.put(REQUEST_KEY, request, Expect::Anything).expect("stored");
         });

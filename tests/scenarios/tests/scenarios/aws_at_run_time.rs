@@ -214,7 +214,7 @@ fn on_demand_prices_are_asked_for_within_the_rate_limit_and_outlast_an_outage() 
     assert_eq!(*calls.borrow(), vec![true; known], "each once, and none throttled");
 
     // As an earlier release stored it, so that every price is due.
-    let mut stored = story.world().state.get(PRICES).unwrap().body.clone();
+    let mut stored = story.world().state.get(PRICES).unwrap().body.as_ref().clone();
     stored["answer"].as_object_mut().unwrap().remove("on_demand_due").unwrap();
     story.world().state.put(PRICES, stored, Expect::Anything).unwrap();
     let calls = throttle(&mut story, "GetProducts", 0, 0);

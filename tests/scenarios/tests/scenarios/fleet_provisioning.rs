@@ -377,7 +377,7 @@ fn two_hundred_types_in_six_zones_are_all_priced_and_fit_in_the_state_table() {
     assert_eq!(status.pools.len(), 4);
     story.run(minutes(12));
     let world = story.world();
-    let item = |item: &str| world.state.get(Key { cluster: CLUSTER, item }).unwrap().body.clone();
+    let item = |item: &str| world.state.get(Key { cluster: CLUSTER, item }).unwrap().body.as_ref().clone();
     let fleets = world.inventory().fleets.unwrap();
     assert!(fleets.catalog.0.len() > 190 && fleets.templates.len() <= 30, "{}", fleets.templates.len());
     assert_eq!(item("cache#prices")["answer"]["on_demand_due"].as_object().unwrap().len(), fleets.catalog.0.len());

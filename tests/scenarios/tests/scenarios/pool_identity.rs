@@ -116,7 +116,7 @@ fn a_type_that_is_added_before_the_first_run_after_an_upgrade_counts() {
 
 fn record_as_version_0_1_0(story: &Story) {
     let mut world = story.world();
-    let mut inventory = world.state.get(key("inventory")).expect("it is provisioned").body.clone();
+    let mut inventory = world.state.get(key("inventory")).expect("it is provisioned").body.as_ref().clone();
     for pool in inventory["pools"].as_array_mut().into_iter().flatten() {
         pool.as_object_mut().and_then(|pool| pool.remove("types_in_spec")).expect("it is recorded");
     }

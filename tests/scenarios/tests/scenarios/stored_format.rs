@@ -51,19 +51,20 @@ fn items_of_format_1_open_whole() {
     let items: serde_json::Map<_, _> = serde_json::from_str(include_str!("format-1.json")).unwrap();
     assert!(items.len() > 6);
     for (name, body) in items {
-        assert_opens_whole(&Item { name, revision: String::new(), body });
+        assert_opens_whole(&Item { name, revision: String::new(), body: body.into() });
     }
 }
 
 #[test]
 fn every_part_of_memory_keeps_its_stored_name() {
-    let body = serde_json::from_str(include_str!("stored/every-field.json")).unwrap();
-    assert_opens_whole(&Item { name: "memory".to_owned(), revision: String::new(), body });
+    let body: Value = serde_json::from_str(include_str!("stored/every-field.json")).unwrap();
+    assert_opens_whole(&Item { name: "memory".to_owned(), revision: String::new(), body: body.into() });
 }
 
 #[test]
 fn an_item_from_a_later_format_is_refused_rather_than_misread() {
-    let item = Item { name: "memory".to_owned(), revision: String::new(), body: json!({ "format": 2, "memory": {} }) };
+    let item =
+        Item { name: "memory".to_owned(), revision: String::new(), body: json!({ "format": 2, "memory": {} }).into() };
     assert!(decode::<Remembered>(&item).unwrap_err().message.contains("its format is 2"));
 }
 
@@ -74,7 +75,7 @@ fn items_of_fleets_and_hand_overs_open_whole() {
         serde_json::from_str(include_str!("stored/fleets.json")).unwrap();
     assert_eq!(moments.len(), 6);
     for (name, body) in moments.into_values().flatten() {
-        assert_opens_whole(&Item { name, revision: String::new(), body });
+        assert_opens_whole(&Item { name, revision: String::new(), body: body.into() });
     }
 }
 
@@ -84,7 +85,7 @@ fn revisions_open_whole() {
         "revision": "44136fa355b3", "accepted_at": "2026-07-01T09:30:00Z", "spec": "{}",
         "author": "arn:aws:iam::111122223333:user/ci", "signature": "2026-07-01T09:29:41Z",
     }] });
-    assert_opens_whole(&Item { name: "revisions".to_owned(), revision: String::new(), body });
+    assert_opens_whole(&Item { name: "revisions".to_owned(), revision: String::new(), body: body.into() });
 }
 
 /// As the binaries of version 0.1.0 left them on the local stack, in the middle of a failover.
@@ -93,6 +94,6 @@ fn items_that_have_been_through_dynamodb_open_whole() {
     let items: BTreeMap<String, Value> = serde_json::from_str(include_str!("stored/local-stack.json")).unwrap();
     assert_eq!(items.len(), 15);
     for (name, body) in items {
-        assert_opens_whole(&Item { name, revision: String::new(), body });
+        assert_opens_whole(&Item { name, revision: String::new(), body: body.into() });
     }
 }

@@ -9,7 +9,7 @@ use crate::prelude::*;
 fn it_keeps_scaling_and_failing_over_and_can_be_paused_and_resumed() {
     let mut story = Story::new(spec(4, json!({})), &[PLENTY]);
     let key = Key { cluster: CLUSTER, item: "accepted" };
-    let mut accepted = story.world().state.list(key).next().unwrap().body.clone();
+    let mut accepted = story.world().state.list(key).next().unwrap().body.as_ref().clone();
     accepted["spec"]["gpu_worker_groups"]["main"]["gang_timeout"] = "1m".into();
     story.world().state.put(key, accepted, Expect::Anything).unwrap();
     let row = |lifecycle: &str| {

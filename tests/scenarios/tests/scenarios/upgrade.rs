@@ -42,7 +42,7 @@ fn upgrade(story: &mut Story, stored: &str) {
     let names: Vec<_> = state.list(key("")).map(|item| item.name.clone()).collect();
     names.iter().for_each(|name| state.delete(key(name), Expect::Anything).expect("deleted"));
     for (name, body) in &items {
-        assert_opens_whole(&Item { name: name.clone(), revision: String::new(), body: body.clone() });
+        assert_opens_whole(&Item { name: name.clone(), revision: String::new(), body: body.clone().into() });
         state.put(key(name), body.clone(), Expect::Absent).expect("stored");
     }
 }
