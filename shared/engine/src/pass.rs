@@ -67,18 +67,19 @@ impl Reconcile<'_> {
             name: "reconcile",
             lease: LEASE,
         };
+        let (begun, visits) = (RefCell::new(Vec::new()), RefCell::new(Vec::new()));
         let read = async |store: Store<'_>| {
             let (accepted, inventory, selftest) = futures::try_join!(
                 store.read(ACCEPTED),
                 store.read_or_default(INVENTORY),
                 selftest::Request::read(store)
             )?;
+            // Before the lease is had, since taking over that of a pass that timed out is slow too.
+            begun.borrow_mut().push(Visit::under_way(store.cluster, accepted.value.as_ref(), &inventory.value));
             Outcome::Ok(((accepted.value, inventory.value), selftest))
         };
-        let (begun, visits) = (RefCell::new(Vec::new()), RefCell::new(Vec::new()));
         let pass = async |store: Store<'_>, read: Outcome<((Option<Accepted>, Inventory), _)>| {
             let (read, selftest) = read?;
-            begun.borrow_mut().push(Visit::under_way(store.cluster, read.0.as_ref(), &read.1));
             let mut visit = Visit::of(store.cluster, read.0.as_ref(), &read.1);
             let next = self.run(&worker, store, read, selftest, started, &mut visit).await;
             visits.borrow_mut().push(visit);

@@ -98,7 +98,7 @@ pub(crate) async fn beside<T>(
 ) -> T {
     match select(pin!(passes), ports.context.clock.after(SLOW_PASS)).await {
         Either::Left((response, _)) => response,
-        Either::Right((_, passes)) => futures::join!(passes, record(ports, begun.take(), started)).0,
+        Either::Right((_, passes)) => futures::join!(record(ports, begun.take(), started), passes).1,
     }
 }
 

@@ -99,10 +99,12 @@ fn a_node_that_comes_and_goes_while_no_pass_runs_is_counted() {
 fn passes_that_use_all_their_time_for_hours_still_have_their_nodes_counted() {
     for mode in MODES {
         let mut story = Story::new(in_mode(mode, 4, json!({})), &[PLENTY]);
-        story.world().call_time = seconds(3);
-        story.scale(2).run(minutes(20)).scale(1).run(minutes(80)).world().call_time = seconds(0);
-        assert_exact(story.run(minutes(11)));
-        assert_eq!((story.nodes(), story.world().cost(By::Group).estimated_ends), ((1, 0), 0));
+        story.scale(2).run(minutes(20)).scale(1).world().call_time = seconds(5);
+        let victim = story.run(minutes(2)).ids()[1].clone();
+        story.world().fleet.fail(&victim);
+        story.run(minutes(80)).world().call_time = seconds(0);
+        assert_exact(story.run(minutes(25)));
+        assert_eq!(story.world().cost(By::Group).estimated_ends, 0);
     }
 }
 
@@ -110,14 +112,15 @@ fn passes_that_use_all_their_time_for_hours_still_have_their_nodes_counted() {
 fn a_type_that_has_left_the_spec_keeps_its_price_while_its_nodes_stay() {
     for mode in MODES {
         let mut story = Story::new(in_mode(mode, 4, json!({})), &[PLENTY]);
-        // The pass that launches leaves no record, so the price is first looked for after the change.
+        // Nothing is put on record until the pause, in which no pass reads the pools and their prices.
         story.intercept(|call, _| match call.operation {
             "DescribeInstances" if call.trip > 3 => Fate::Fail(FaultKind::Unknown),
             _ => Fate::Succeed,
         });
         story.deploy(APP, Workload { do_not_disrupt: true, ..Workload::gpu(1) }).run(minutes(5));
-        story.put_spec(in_mode(mode, 4, json!({ "instance_types": ["g6.xlarge"] }))).run(minutes(2));
-        story.world().interceptor = None;
+        let other = in_mode(mode, 4, json!({ "instance_types": ["g6.xlarge"] }));
+        story.put_spec(other.clone()).run(minutes(2));
+        story.put_spec(changed(other, json!({ "lifecycle": "paused" }))).run(minutes(1)).world().interceptor = None;
         assert_exact(story.run(minutes(20)));
         assert_eq!(story.instances()[0].instance_type, "g5.xlarge");
     }
