@@ -287,6 +287,9 @@ impl Pass<'_> {
         }
         let Observation { mut snapshot, kubernetes_fault, faults } = observation?;
         (self.unlisted, self.unread) = (kubernetes_fault, faults);
+        if let Some((selftest, read)) = self.selftest.as_mut().zip(shifts.as_ref()) {
+            selftest.note_shifts(read);
+        }
         self.failures.extend(shifts.transpose().map(|shifts| snapshot.zonal_shifts = shifts).err());
         snapshot.round = fingerprint(&[self.store.cluster, context.invocation, &format!("{} {number}", self.started)]);
         for pool in self.proposed {

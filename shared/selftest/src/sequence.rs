@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use serde_json::json;
 use spotfall_core::names::pending_pods_alarm;
 use spotfall_core::reason::WaitReason;
 use spotfall_core::spec::Lifecycle;
@@ -44,6 +45,12 @@ pub(crate) struct Course {
     blocked_since: Option<Timestamp>,
     pub ending: Ending,
     pub ended_at: Timestamp,
+    /// Of a write of the request.
+    pub denial: Option<Fault>,
+    /// How a write of an attribute that no request has was refused.
+    pub stray_write: Option<Fault>,
+    /// The provisioner tries a failed update again, and status does not show the failure meanwhile.
+    pub foundation_failure: Option<String>,
     template: Option<String>,
     experiment: Option<String>,
     pub experiment_failure: Option<String>,
@@ -65,6 +72,11 @@ impl Course {
         }
     }
 
+    /// Whether AWS took the instance back of its own accord, before the selftest was ready for that.
+    pub fn was_forestalled(&self) -> bool {
+        self.template.is_none() && tested(&self.seen).is_some_and(|node| node.notice_at.is_some())
+    }
+
     fn is_stuck(&self, now: Timestamp) -> bool {
         let mut refusals = self.seen.refusals.iter();
         let has_no_fallback = matches!(self.seen.pod_wait, Some(WaitReason::NoCapacity { .. }))
@@ -81,8 +93,6 @@ impl Selftest<'_> {
     pub(crate) async fn follow(&self, proposal: &Proposal) -> Result<Course, Refused> {
         let now = self.clock.now();
         let request = proposal.request(now);
-        Fault::allow(FaultKind::Conflict, self.store.write(REQUEST, &request, Expect::Absent).await)?
-            .ok_or_else(|| is_running_already(self.store.cluster))?;
         let mut course = Course {
             seen: Seen::of(&request, None),
             request,
@@ -93,12 +103,27 @@ impl Selftest<'_> {
             blocked_since: None,
             ending: Ending::Finished,
             ended_at: now,
+            denial: None,
+            stray_write: None,
+            foundation_failure: None,
             template: None,
             experiment: None,
             experiment_failure: None,
             alarm: Ok(Some(false)),
             alarm_due_at: now,
         };
+        match self.write_request(&mut course, Expect::Absent).await {
+            Err(fault) if fault.kind == FaultKind::Conflict => return Err(is_running_already(self.store.cluster)),
+            Err(fault) if fault.kind == FaultKind::Denied => {
+                return Ok(Course { ending: Ending::Stopped(fault.to_string()), ..course });
+            }
+            // One that may have landed is followed, since it would launch a node.
+            Err(fault) if fault.kind != FaultKind::Unknown => return Err(fault.into()),
+            _ => {}
+        }
+        // No item has this revision, so nothing is written. IAM answers before DynamoDB does.
+        let stray = self.store.write(REQUEST, &json!({ "spec": "none" }), Expect::Revision("none")).await;
+        course.stray_write = stray.err();
         self.tell_step(&course);
         course.ending = loop {
             self.clock.after(POLL).await;
@@ -116,6 +141,12 @@ impl Selftest<'_> {
         Ok(course)
     }
 
+    async fn write_request(&self, course: &mut Course, expect: Expect<'_>) -> Outcome<()> {
+        let written = self.store.write(REQUEST, &course.request, expect).await;
+        course.denial = written.as_ref().err().filter(|fault| fault.kind == FaultKind::Denied).cloned();
+        written.map(drop)
+    }
+
     async fn advance(&self, course: &mut Course) -> Outcome<Option<Ending>> {
         let stopped = |why: &str| Ok(Some(Ending::Stopped(why.to_owned())));
         let (stored, accepted, seen, status) = futures::try_join!(
@@ -128,6 +159,10 @@ impl Selftest<'_> {
         // The provisioner deletes the item once it has cleared up.
         if seen != Seen::of(&course.request, None) {
             course.seen = seen;
+        }
+        let foundation = status.provisioning.as_ref().and_then(|run| run.conditions.get("foundation"));
+        if let Some(failed) = foundation.filter(|it| it.reason.as_deref() == Some("foundation_failed")) {
+            course.foundation_failure.clone_from(&failed.message);
         }
         let is_blocked = status.provisioning.as_ref().is_some_and(|run| run.phase == Phase::Blocked);
         (course.status, course.blocked_since) = (status, is_blocked.then(|| course.blocked_since.unwrap_or(now)));
@@ -145,7 +180,7 @@ impl Selftest<'_> {
             return stopped("its request lapsed");
         };
         course.request = Request { held_until: now + HOLD, ..request };
-        self.store.write(REQUEST, &course.request, stored.unchanged()).await?;
+        self.write_request(course, stored.unchanged()).await?;
 
         let step = Step::of(&course.seen, course.is_fleet, course.request.with_volume, now);
         if step != course.step {

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use spotfall_core::reason::{LaunchError, WaitReason};
 use spotfall_core::time::Timestamp;
-use spotfall_core::units::{CapacityType, InstanceId};
+use spotfall_core::units::{CapacityType, InstanceId, PoolName};
 
 use super::Request;
+use crate::Fault;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -25,7 +26,7 @@ pub struct Seen {
     pub pod_wait: Option<WaitReason>,
     /// When a node was last asked for.
     pub asked_at: Option<Timestamp>,
-    /// The first of each kind.
+    /// The first of each kind, and the first late launch of each pool.
     pub refusals: Vec<Refused>,
     /// Oldest first.
     pub nodes: Vec<SeenNode>,
@@ -34,9 +35,15 @@ pub struct Seen {
     pub rebalances: BTreeSet<bool>,
     /// The spec's groups that have had a Ready node with all its devices, while none of their nodes had drifted.
     pub working_groups: BTreeSet<String>,
-    pub has_reserved_node: bool,
-    pub has_block_node: bool,
+    pub reservations: Reserved,
+    pub blocks: Reserved,
+    /// One of the cluster's own has been Ready in a placement group of Spotfall's.
+    pub has_placed_node: bool,
     pub has_auto_mode_node: bool,
+    /// Some pass has read the cluster's zonal shifts.
+    pub has_read_shifts: bool,
+    /// Why the latest pass could not.
+    pub shifts_fault: Option<Fault>,
     /// Other people's pods on its nodes now, which only a toleration of every taint lets in.
     pub guests: Vec<String>,
     /// Why the functions ended the run.
@@ -53,10 +60,22 @@ impl Seen {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Refused {
+    pub pool: PoolName,
     pub capacity_type: CapacityType,
     pub error: LaunchError,
-    /// From the request until it was withdrawn.
-    pub after_seconds: u64,
+    pub asked_at: Timestamp,
+    pub withdrawn_at: Timestamp,
+    /// For a launch that was late: when Auto Scaling's refusal showed after all, and its words.
+    pub answer: Option<(Timestamp, String)>,
+}
+
+/// Of the cluster's own nodes in reservations, or in Capacity Blocks.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reserved {
+    pub has_had_a_node: bool,
+    /// The id of one that has no Ready node, and why AWS has lately refused to launch into it. Never a shortage.
+    pub refused: Option<(String, LaunchError)>,
 }
 
 /// Each time is that of the first pass that saw the thing, unless it says otherwise.

@@ -1,19 +1,22 @@
 //! A pass's part in a selftest: it notes what it sees of the group, and ends the run if that is in anyone's way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use spotfall_core::controls::Control;
 use spotfall_core::gpus::GpuSetup;
 use spotfall_core::kubernetes::{ClusterView, GPU_DRIVER, Node, NodeDevices, Owner, Placement, Pod};
 use spotfall_core::names::{
     COMPUTE_TYPE_LABEL, EFA_RESOURCE, INSTANCE_TYPE_LABEL, NEURON_RESOURCE, SELFTEST_GROUP as GROUP,
 };
 use spotfall_core::notice::Notice;
-use spotfall_core::pool::Pool;
+use spotfall_core::pool::{Pool, PoolState};
 use spotfall_core::reason::{Decision, LaunchError, Limit, Subject, Wait, WaitReason};
 use spotfall_core::time::{POLL, Timestamp, minutes};
 use spotfall_core::units::{InstanceId, PoolName};
+use spotfall_launch::fleets::shortened;
 use spotfall_launch::node_groups::{InstanceState, PoolChange};
+use spotfall_planner::backoff::Failures;
 
 use super::seen::{Offered, Protection, Refused, SeenNode};
 use super::{APP, NAMESPACE, SEEN, Selftest, VOLUME_APP};
@@ -27,12 +30,18 @@ use crate::{Fault, FaultKind, Outcome};
 /// What is still there this long after a run is left to the provisioner's timer.
 const HURRIED_FOR: Duration = minutes(60);
 const MAX_GUESTS: usize = 5;
+/// Under a pool's shortest back-off, so that a refusal in this time is of the launch that was withdrawn.
+const ANSWER_AWAITED_FOR: Duration = minutes(2);
+/// Above a pool's longest back-off. An older refusal may have been mended since.
+const REFUSAL_STANDS_FOR: Duration = minutes(60);
 
 /// What is left for the end of the pass.
 #[derive(Default)]
 pub(super) struct Chores {
     /// An Auto Scaling group, and its instance.
     protect: Option<(String, InstanceId)>,
+    /// The places in `Seen::refusals` of late launches, each with its Auto Scaling group.
+    await_answers: Vec<(usize, String)>,
     wake_provisioner: bool,
 }
 
@@ -50,10 +59,12 @@ impl Selftest {
         }
         if self.is_running {
             self.note_launches(&own, round, now);
+            self.note_late_launches(snapshot, now);
             self.note_instances(&own, snapshot, round, now);
             if let Some(view) = &snapshot.kubernetes {
                 self.note_pods(view, round, now);
-                self.note_others(&others, view, round);
+                let with_nodes = self.note_others(&others, view, round);
+                self.note_reservations(snapshot, &with_nodes, round, now);
             }
             let guest = self.seen.guests.first().map(|pod| format!("{pod} tolerates every taint, and is on its node"));
             let crowded = || round.waits.iter().find(|wait| is_crowded_out(wait, !own.is_empty())).map(Wait::to_string);
@@ -68,20 +79,37 @@ impl Selftest {
         }
     }
 
+    pub fn note_shifts(&mut self, read: &Outcome<Vec<Control>>) {
+        self.seen.has_read_shifts |= read.is_ok();
+        self.seen.shifts_fault = read.as_ref().err().cloned();
+    }
+
     fn note_launches(&mut self, own: &[(&InstanceId, &Pool)], round: &Round, now: Timestamp) {
         let seen = &mut self.seen;
+        // A round may withdraw one pool's request and ask another pool, in either order.
+        let asked_before = seen.asked_at;
+        let mut asked_now = BTreeSet::new();
         for decision in &round.decisions {
             match decision {
-                Decision::Launch { pool, .. } if pool.group == GROUP => seen.asked_at = Some(now),
+                Decision::Launch { pool, .. } if pool.group == GROUP => {
+                    seen.asked_at = Some(now);
+                    asked_now.insert(&pool.name);
+                }
                 Decision::Withdraw { pool, trouble: Some(error), .. } if pool.group == GROUP => {
                     let is_alike = |known: &Refused| {
                         known.capacity_type == pool.capacity_type
                             && std::mem::discriminant(&known.error) == std::mem::discriminant(error)
+                            && (*error != LaunchError::Late || known.pool == pool.name)
                     };
                     if !seen.refusals.iter().any(is_alike) {
-                        let after_seconds = now.since(seen.asked_at.unwrap_or(now)).as_secs();
-                        let (capacity_type, error) = (pool.capacity_type, error.clone());
-                        seen.refusals.push(Refused { capacity_type, error, after_seconds });
+                        seen.refusals.push(Refused {
+                            pool: pool.name.clone(),
+                            capacity_type: pool.capacity_type,
+                            error: error.clone(),
+                            asked_at: asked_before.filter(|_| !asked_now.contains(&pool.name)).unwrap_or(now),
+                            withdrawn_at: now,
+                            answer: None,
+                        });
                     }
                 }
                 _ => {}
@@ -107,6 +135,16 @@ impl Selftest {
                 });
             }
         }
+    }
+
+    /// A pass reads no failures of a group that it has stopped asking.
+    fn note_late_launches(&mut self, snapshot: &Snapshot, now: Timestamp) {
+        let awaited = self.seen.refusals.iter().enumerate().filter(|(_, it)| {
+            it.error == LaunchError::Late && it.answer.is_none() && now < it.withdrawn_at + ANSWER_AWAITED_FOR
+        });
+        self.chores.await_answers = awaited
+            .filter_map(|(place, it)| Some((place, snapshot.scaling_groups.get(&it.pool)?.name.clone())))
+            .collect();
     }
 
     fn note_instances(&mut self, own: &[(&InstanceId, &Pool)], snapshot: &Snapshot, round: &Round, now: Timestamp) {
@@ -162,17 +200,47 @@ impl Selftest {
         seen.volume_is_mounted |= view.pods.iter().any(|pod| is_of(pod, VOLUME_APP) && pod.ready);
     }
 
-    /// The cluster's own nodes show what one test node cannot.
-    fn note_others(&mut self, others: &[(&InstanceId, &Pool)], view: &ClusterView, round: &Round) {
+    /// The cluster's own nodes show what one test node cannot. Returns the pools that have a Ready one.
+    fn note_others<'p>(
+        &mut self,
+        others: &[(&InstanceId, &'p Pool)],
+        view: &ClusterView,
+        round: &Round,
+    ) -> BTreeSet<&'p PoolName> {
         let pools: BTreeMap<_, _> = others.iter().copied().collect();
+        let mut with_nodes = BTreeSet::new();
         for node in view.nodes.iter().filter(|node| node.ready) {
             self.seen.has_auto_mode_node |= node.labels.get(COMPUTE_TYPE_LABEL).is_some_and(|kind| kind == "auto");
-            let Some(pool) = node.instance.as_ref().and_then(|id| pools.get(id)) else { continue };
-            self.seen.has_block_node |= pool.is_block();
-            self.seen.has_reserved_node |= pool.reservation.is_some() && !pool.is_block();
+            let Some(&pool) = node.instance.as_ref().and_then(|id| pools.get(id)) else { continue };
+            with_nodes.insert(&pool.name);
             let has_drifted = pool.outdated || round.reports.get(&pool.group).is_some_and(|report| report.drifted > 0);
             if !has_drifted && !offered(pool, node).iter().any(Offered::is_short) {
                 self.seen.working_groups.insert(pool.group.clone());
+            }
+            // A reservation's instances go where the reservation is.
+            self.seen.has_placed_node |=
+                !has_drifted && pool.build.options.placement_group && pool.reservation.is_none();
+        }
+        with_nodes
+    }
+
+    fn note_reservations(
+        &mut self,
+        snapshot: &Snapshot,
+        with_nodes: &BTreeSet<&PoolName>,
+        round: &Round,
+        now: Timestamp,
+    ) {
+        let seen = &mut self.seen;
+        (seen.reservations.refused, seen.blocks.refused) = (None, None);
+        for (pool, reservation) in snapshot.all_pools().filter_map(|pool| Some((pool, pool.reservation.as_ref()?))) {
+            let reserved = if reservation.is_block { &mut seen.blocks } else { &mut seen.reservations };
+            if with_nodes.contains(&pool.name) {
+                reserved.has_had_a_node = true;
+            } else if reserved.refused.is_none() && pool.state == PoolState::Usable && !pool.outdated {
+                let error =
+                    round.memory.pools.get(&pool.name).and_then(|memory| standing_refusal(&memory.failures, now));
+                reserved.refused = error.map(|error| (reservation.id.clone(), error.clone()));
             }
         }
     }
@@ -195,8 +263,16 @@ impl Selftest {
                 known.protection = Some(Protection { asked_at: ports.context.clock.now(), holds: false });
             }
         }
+        let mut unanswered = Vec::new();
+        for (place, group) in std::mem::take(&mut self.chores.await_answers) {
+            let failures = ports.auto_scaling.recent_failures(&group).await.map_err(|fault| unanswered.push(fault));
+            let late = &mut self.seen.refusals[place];
+            // `asked_at` is from the end of the round that asked.
+            let answer = failures.into_iter().flatten().find(|failure| failure.at + POLL >= late.asked_at);
+            late.answer = answer.map(|failure| (ports.context.clock.now(), shortened(&failure.message)));
+        }
         if self.is_running {
-            let mut faults = faults.into_iter().chain(protected.as_ref().err());
+            let mut faults = faults.into_iter().chain(protected.as_ref().err()).chain(&unanswered);
             let denied = faults.find(|fault| fault.kind == FaultKind::Denied).map(Fault::to_string);
             self.seen.denied = self.seen.denied.take().or(denied);
             self.seen.unlisted = unlisted.map(Fault::to_string);
@@ -211,6 +287,17 @@ impl Selftest {
         }
         protected
     }
+}
+
+/// Why a reservation's pool was last refused, unless that was for capacity, or may have passed by itself.
+fn standing_refusal(failures: &Failures, now: Timestamp) -> Option<&LaunchError> {
+    let last = failures.last.as_ref().filter(|last| now.since(last.at) < REFUSAL_STANDS_FOR)?;
+    let stands = match &last.error {
+        LaunchError::Misconfigured { .. } => failures.lasting_errors > 0,
+        LaunchError::Unrecognised { message } => message.to_lowercase().contains("reservation"),
+        _ => false,
+    };
+    stands.then_some(&last.error)
 }
 
 /// Whether something waits at a limit or a quota that the selftest shares with the cluster's own groups.

@@ -4,10 +4,11 @@ use spotfall_core::catalog::{InstanceType, lookup};
 use spotfall_core::gpus::GpuSetup;
 use spotfall_core::names::EFA_RESOURCE;
 use spotfall_core::spec::{Group, Image};
-use spotfall_engine::selftest::seen::Offered;
+use spotfall_engine::selftest::seen::{Offered, Reserved};
 
 use super::story::see_events;
 use super::{Evidence, Finding, confirmed, failed, skipped, unused};
+use crate::sequence::Ending;
 use crate::step::Step;
 
 impl Evidence<'_> {
@@ -19,7 +20,6 @@ impl Evidence<'_> {
         let least = if self.copied().is_some_and(is_cut_up) { 1 } else { u64::MAX };
         let (runs, all) = (self.accelerators(least), self.accelerators(u64::MAX));
         let boots = self.by_booting("a node booted with it");
-        let placed = self.node().map_or_else(|| self.not_reached(), |_| confirmed("an instance was launched into one"));
         let efa = self.by_devices(|offered| offered.name == EFA_RESOURCE, u64::MAX);
         vec![
             ("device_plugin", self.feature(|it| has_type(it, |found| found.nvidia_gpus.0 > 0) && !is_dra(it), &runs)),
@@ -31,16 +31,13 @@ impl Evidence<'_> {
             ("raid0", self.feature(|it| it.node.instance_store_raid0, &boots)),
             ("second_volume", self.feature(|it| it.node.containerd_disk_size.is_some(), &boots)),
             ("bottlerocket", self.feature(|it| it.node.ami_family == Image::Bottlerocket, &boots)),
-            ("placement_group", self.feature(|it| it.node.placement_group, &placed)),
-            ("reservation", self.reserved(seen.has_reserved_node)),
-            ("capacity_block", self.reserved(seen.has_block_node)),
+            ("placement_group", self.placement_group()),
+            ("reservation", self.reserved(&seen.reservations)),
+            ("capacity_block", self.reserved(&seen.blocks)),
             ("ebs_driver", self.ebs_driver()),
             ("auto_mode", self.auto_mode()),
             ("emr_on_eks", self.emr_on_eks()),
-            (
-                "zonal_shift",
-                if self.has_zonal_shift { skipped("to start a shift would disturb your own nodes") } else { unused() },
-            ),
+            ("zonal_shift", self.zonal_shift()),
         ]
     }
 
@@ -88,17 +85,33 @@ impl Evidence<'_> {
             Some(Offered { name, shown, expected }) if *shown >= enough.min(*expected) => {
                 confirmed(format!("the node offered {shown} {name}"))
             }
-            Some(Offered { name, shown, expected })
-                if self.is_stuck_at(Step::Run) || self.has_waited_for(Step::Settle) =>
-            {
+            Some(Offered { name, shown, expected }) if self.is_stuck_at(Step::Run) || self.has_had_time_to_settle() => {
                 failed(format!("the node offered {shown} {name}, and should offer {expected}"))
             }
             _ => self.not_reached(),
         }
     }
 
-    fn reserved(&self, has_a_node: bool) -> Finding {
-        if has_a_node {
+    /// A shortage names no cause, so it is never held against the placement group.
+    fn placement_group(&self) -> Finding {
+        let is_placed = |group: &Group| group.node.placement_group;
+        if self.copied().is_some_and(is_placed) {
+            match (self.complaints().find(|text| text.to_lowercase().contains("placement")), self.node()) {
+                (Some(complaint), _) => failed(complaint),
+                (None, Some(_)) => confirmed("an instance was launched into one"),
+                (None, None) => self.not_reached(),
+            }
+        } else if self.course.seen.has_placed_node {
+            confirmed("the cluster has a Ready node in one")
+        } else {
+            self.in_other_group(is_placed)
+        }
+    }
+
+    fn reserved(&self, reserved: &Reserved) -> Finding {
+        if let Some((id, error)) = &reserved.refused {
+            failed(format!("AWS refused the latest launch into {id}: {error}"))
+        } else if reserved.has_had_a_node {
             confirmed("the cluster has a Ready node in one")
         } else if self.spec.groups().values().any(|group| !group.capacity_reservation_ids.is_empty()) {
             skipped("no node is in one now, and the selftest takes no reserved slot")
@@ -112,7 +125,7 @@ impl Evidence<'_> {
             skipped("Spotfall has installed no EBS driver in this cluster")
         } else if self.course.seen.volume_is_mounted {
             confirmed("a pod wrote to a new volume")
-        } else if self.has_waited_for(Step::Settle) {
+        } else if self.has_had_time_to_settle() {
             failed(format!("a pod never got its new volume; {}", see_events()))
         } else {
             self.not_reached()
@@ -135,7 +148,23 @@ impl Evidence<'_> {
             Some(_) if provisioning.is_some_and(|run| run.outputs.contains_key("emr_virtual_cluster_id")) => {
                 confirmed("EMR has made its virtual cluster on the namespace; no job was run")
             }
-            Some(_) => skipped("EMR has not made its virtual cluster yet; see `spotfall status`"),
+            Some(_) => match &self.course.foundation_failure {
+                Some(failure) => failed(format!("EMR has no virtual cluster, and {failure}")),
+                None => skipped("EMR has not made its virtual cluster yet; see `spotfall status`"),
+            },
+        }
+    }
+
+    fn zonal_shift(&self) -> Finding {
+        let seen = &self.course.seen;
+        let was_cut_short = matches!(self.course.ending, Ending::Stopped(_));
+        match &seen.shifts_fault {
+            _ if !self.has_zonal_shift => unused(),
+            _ if seen.has_read_shifts => confirmed("a pass read the cluster's zonal shifts; none was started"),
+            Some(fault) if !(fault.is_transient() && was_cut_short) => {
+                failed(format!("no pass could read the cluster's zonal shifts: {fault}"))
+            }
+            _ => self.not_reached(),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use spotfall_core::reason::LaunchError;
 use spotfall_core::spec::Group;
 use spotfall_core::time::minutes;
+use spotfall_engine::FaultKind;
 
 use super::{Evidence, Finding, between, confirmed, failed, skipped};
 use crate::sequence::Ending;
@@ -18,16 +19,12 @@ impl Evidence<'_> {
         let of_fleets = |finding: Finding| if self.course.is_fleet { finding } else { self.in_other_mode() };
         vec![
             ("iam_policies", self.iam_policies()),
-            (
-                "attribute_condition",
-                skipped("it is in your own policies; a `spotfall freeze` under them would show it"),
-            ),
+            ("attribute_condition", self.attribute_condition()),
             ("network", self.network()),
             ("launch_failures", self.launch_failures()),
             ("fleet_user_data", of_fleets(self.fleet_user_data())),
             ("image_owner", of_fleets(self.image_owner())),
             ("listing_delay", of_fleets(self.listing_delay())),
-            ("client_token", of_fleets(skipped("to send a request again could buy a further instance"))),
         ]
     }
 
@@ -36,21 +33,36 @@ impl Evidence<'_> {
         self.in_other_group(|group: &Group| group.is_fleet() != self.course.is_fleet)
     }
 
-    /// A denial that the provisioner got over, as while a new role takes effect, does not count.
-    fn denial(&self) -> Option<String> {
+    /// What AWS said against the test node. What the provisioner got over, as while a new role takes effect, is left out.
+    pub(super) fn complaints(&self) -> impl Iterator<Item = String> {
         let refusals = self.course.seen.refusals.iter().map(|refused| refused.error.to_string());
-        let lasting = self.trouble().filter(|_| self.course.ending == Ending::Stuck).map(str::to_owned);
+        refusals.chain(self.trouble().filter(|_| self.course.ending == Ending::Stuck).map(str::to_owned))
+    }
+
+    fn denials(&self) -> impl Iterator<Item = String> {
         let is_denial = |text: &String| {
             ["AccessDenied", "UnauthorizedOperation", "not authorized"].iter().any(|it| text.contains(it))
         };
-        self.course.seen.denied.clone().or(refusals.chain(lasting).find(is_denial))
+        self.course.seen.denied.clone().into_iter().chain(self.complaints().filter(is_denial))
     }
 
     fn iam_policies(&self) -> Finding {
-        match self.denial() {
+        match self.denials().next() {
             Some(denial) => failed(denial),
             None if self.node().is_none() => self.not_reached(),
             None => confirmed("no call of the functions' was denied before the removal"),
+        }
+    }
+
+    /// A write that goes through shows nothing by itself, since the user's rights may have no condition.
+    fn attribute_condition(&self) -> Finding {
+        match (&self.course.denial, &self.course.stray_write) {
+            (Some(denial), _) => failed(format!("your rights do not let the command write its request: {denial}")),
+            (None, Some(fault)) if fault.kind == FaultKind::Denied => {
+                confirmed("the request was written, and a write of another attribute was denied")
+            }
+            (None, Some(fault)) if fault.kind != FaultKind::Conflict => skipped(fault.to_string()),
+            (None, _) => skipped("your rights on the state table have no such condition"),
         }
     }
 
@@ -83,7 +95,7 @@ impl Evidence<'_> {
     }
 
     fn image_owner(&self) -> Finding {
-        match self.denial().filter(|denial| denial.contains("image/")) {
+        match self.denials().find(|denial| denial.contains("image/")) {
             Some(denial) => failed(denial),
             None if self.copied().is_some_and(|group| group.node.ami.is_some()) => {
                 skipped("the group names its own ami")

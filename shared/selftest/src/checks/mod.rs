@@ -47,8 +47,13 @@ impl Evidence<'_> {
         self.course.step > step || self.is_stuck_at(step)
     }
 
+    fn has_had_time_to_settle(&self) -> bool {
+        self.has_waited_for(Step::Settle) && !self.course.was_forestalled()
+    }
+
     fn not_reached(&self) -> Finding {
         skipped(match self.course.ending {
+            Ending::Finished if self.course.was_forestalled() => "AWS took the instance back before this",
             Ending::Finished => "no Spot instance could be had",
             Ending::Stuck | Ending::Stopped(_) => "the selftest ended before this",
         })

@@ -2,6 +2,7 @@
 
 use spotfall_core::reason::LaunchError;
 use spotfall_core::spec::InterruptionHandling;
+use spotfall_engine::selftest::seen::Refused;
 
 use super::launching::is_aws_answer;
 use super::{Evidence, Finding, between, confirmed, failed, skipped};
@@ -43,7 +44,7 @@ impl Evidence<'_> {
             Some(protection) if protection.holds => {
                 confirmed("it was set on the instance, and was still there when last read")
             }
-            Some(_) if self.has_waited_for(Step::Settle) => {
+            Some(_) if self.has_had_time_to_settle() => {
                 failed("it was set on the instance, and was not there when read back")
             }
             _ => self.not_reached(),
@@ -63,22 +64,31 @@ impl Evidence<'_> {
     }
 
     fn auto_scaling_launch(&self) -> Finding {
-        let late = self.course.seen.refusals.iter().find(|refused| refused.error == LaunchError::Late);
-        match (late, self.node()) {
-            (Some(late), _) => {
-                failed(format!("a request got neither an instance nor a refusal in {} s", late.after_seconds))
-            }
+        let is_unanswered = |refused: &&Refused| refused.error == LaunchError::Late && refused.answer.is_none();
+        match (self.course.seen.refusals.iter().find(is_unanswered), self.node()) {
+            (Some(late), _) => failed(format!("a request got neither an instance nor a refusal in {}", waited(late))),
             (None, Some(node)) => confirmed(format!("it launched within {}", between(node.asked_at, node.launched_at))),
             (None, None) => self.not_reached(),
         }
     }
 
     fn auto_scaling_refusal(&self) -> Finding {
-        match self.course.seen.refusals.iter().find(|refused| is_aws_answer(&refused.error)) {
-            Some(refused) => {
-                confirmed(format!("it refused within {} s; no retry is waited for", refused.after_seconds))
+        let refusals = || self.course.seen.refusals.iter();
+        let late = refusals().find_map(|refused| Some((refused, refused.answer.as_ref()?)));
+        match (late, refusals().find(|refused| is_aws_answer(&refused.error))) {
+            (Some((late, (at, message))), _) => failed(format!(
+                "a refusal showed after {}, and Spotfall had given the request up after {}: {message}",
+                between(late.asked_at, *at),
+                waited(late)
+            )),
+            (None, Some(refused)) => {
+                confirmed(format!("it refused within {}; no retry is waited for", waited(refused)))
             }
-            None => skipped("AWS refused no launch"),
+            (None, None) => skipped("AWS refused no launch"),
         }
     }
+}
+
+fn waited(refused: &Refused) -> String {
+    between(refused.asked_at, refused.withdrawn_at)
 }

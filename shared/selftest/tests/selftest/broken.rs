@@ -1,10 +1,11 @@
 //! Each behaviour is broken in turn. Just its rows must fail, and nothing may be left.
 
 use serde_json::json;
-use spotfall_core::time::minutes;
+use spotfall_core::reservation::Reservation;
+use spotfall_core::time::{Timestamp, minutes, seconds};
 use spotfall_engine::selftest::{APP, VOLUME_APP};
 use spotfall_engine::{Fault, FaultKind};
-use spotfall_scenarios::{fleet, in_mode};
+use spotfall_scenarios::{PLENTY, Story, changed, fleet, in_group, in_mode};
 use spotfall_selftest::Verdict::{Confirmed, Failed, Skipped};
 use spotfall_selftest::{Conclusion, Report};
 use spotfall_sim::fleet::Behaviour;
@@ -103,6 +104,95 @@ fn a_refusal_in_new_words() {
 #[test]
 fn auto_scaling_that_neither_launches_nor_refuses() {
     fails(&behaving(on_node_groups(), |aws| aws.launch_delay = minutes(60)), &["launch", "auto_scaling_launch"]);
+}
+
+#[test]
+fn a_refusal_that_shows_after_spotfall_has_given_up() {
+    let account = behaving(on_node_groups(), |aws| aws.refusal_delay = seconds(70));
+    account.story().set_spot(0);
+    let report = fails(&account, &["auto_scaling_refusal"]);
+    assert_says(&report, "auto_scaling_refusal", Failed, "InsufficientInstanceCapacity");
+    assert_says(&report, "auto_scaling_launch", Confirmed, "launched within");
+}
+
+#[test]
+fn a_placement_group_fails_by_a_refusal_of_its_own_and_not_by_a_shortage() {
+    let placed = || Account::new(fleet(4, json!({ "placement_group": true })));
+    let account = placed();
+    account.story().intercept(|call, world| {
+        if call.operation == "CreateFleet" {
+            world.fleet.placement_groups.clear();
+        }
+        Fate::Succeed
+    });
+    fails(&account, &["launch", "placement_group"]);
+
+    let account = placed();
+    account.story().set_spot(0);
+    assert_says(&account.report(), "placement_group", Confirmed, "launched into one");
+}
+
+/// A pod has just asked for a node in it.
+fn with_a_reservation(change: impl FnOnce(&mut Story)) -> Account {
+    let group = json!({
+        "launch_mode": "fleet", "instance_types": ["g5.2xlarge"], "max_size": 1,
+        "capacity_reservation_ids": ["cr-0a1b2c3d"], "reservations_only": true,
+    });
+    let mut story = Story::bare(&[PLENTY, PLENTY], Behaviour::default());
+    story.world().fleet.reservations.push(Reservation {
+        id: "cr-0a1b2c3d".to_owned(),
+        zone: "us-east-1a".to_owned(),
+        instance_type: "g5.2xlarge".to_owned(),
+        instances: 1,
+        is_block: false,
+        starts_at: Timestamp::default(),
+        ends_at: None,
+        placement_group_arn: None,
+    });
+    story
+        .put_spec(changed(fleet(8, json!({})), json!({ "gpu_worker_groups": { "reserved": group } })))
+        .run(minutes(20));
+    change(&mut story);
+    story.deploy("reserved", in_group("reserved", 1));
+    Account::of(story)
+}
+
+#[test]
+fn a_reservation_fails_by_a_recent_refusal_and_not_by_an_old_or_a_mended_one() {
+    let refused = || {
+        let account = with_a_reservation(|story| {
+            story.intercept(|call, _| match call.operation {
+                "CreateFleet" => Fate::Fail(FaultKind::Invalid),
+                _ => Fate::Succeed,
+            });
+        });
+        account.pass(minutes(1));
+        account.world(|world| world.interceptor = None);
+        account
+    };
+    let unwanted = || {
+        let account = refused();
+        account.story().deploy("reserved", in_group("reserved", 0));
+        account
+    };
+    assert_says(&fails(&unwanted(), &["reservation"]), "reservation", Failed, "cr-0a1b2c3d");
+    assert_says(&refused().report(), "reservation", Confirmed, "Ready node");
+    let old = unwanted();
+    old.story().run(minutes(60));
+    assert_says(&old.report(), "reservation", Skipped, "no reserved slot");
+}
+
+#[test]
+fn an_instance_that_aws_takes_back_first_fails_nothing_that_had_no_time() {
+    let mut account = created_cluster();
+    account.never_ready = Some(VOLUME_APP);
+    account.when("settings back", |account| {
+        let id = account.test_instances().remove(0).id;
+        account.world(|world| world.fleet.reclaim(&id));
+    });
+    let report = account.report();
+    assert_eq!(report.result, Conclusion::Passed);
+    assert_says(&report, "ebs_driver", Skipped, "took the instance back");
 }
 
 #[test]
