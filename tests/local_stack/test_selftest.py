@@ -1,40 +1,99 @@
-"""`spotfall selftest`, against the deployed functions and a model of Fault Injection Service.
+"""`spotfall selftest`, against the deployed functions and models of Fault Injection Service and CloudWatch.
 
-The tests play the passing of time: they move a stored deadline up where the command would wait minutes for it.
+Each run is dear, so it breaks all the behaviours that do not hide each other. The tests play the passing of time: they
+move a stored time up where the command would wait minutes for it.
 """
 
 import contextlib
 import json
+import re
 import signal
 import uuid
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from harness.cloudwatch import CloudWatch
+from harness.ec2_face import tag_map
 from harness.fleet import BEHAVIOUR, Refused
 from harness.launches import tagged
 from harness.processes import process, run
+from harness.runtime import wake_ups
 from harness.stack import CLUSTER, ZONES, local_stack, session_of
-from harness.support import ACCOUNT, BIN, PATIENCE, REGION, example, wait_for, wait_to_see, workload
+from harness.support import ACCOUNT, BIN, PATIENCE, REGION, ROOT, serve, wait_for, wait_to_see
 from ministack.core.iam_evaluator import EvalContext, evaluate, parse_policy_document
 
 NAME = "spotfall-selftest"
-QUICK = BEHAVIOUR | {"boot": "1s", "driver_start": "0s", "notice": "1h", "node_group_change": "0s"}
-ALARM = f"spotfall-pending-pods-{CLUSTER}"
-STORY = {"group_built", "launch", "node_joins", "pod_runs", "spot_notice", "failover", "cleanup"}
-STORY |= {"iam_policies", "device_plugin", "pending_pods_metric"}
-OF_NODE_GROUPS = {"detach", "scale_in_protection", "capacity_rebalancing"}
+PODS = "/api/v1/namespaces/default/pods"
+QUICK = BEHAVIOUR | {"boot": "1s", "driver_start": "0s", "notice": "1h"}
+QUICK |= {"node_group_change": "0s", "cluster_change": "0s"}
+FLEET = {"launch_mode": "fleet", "zones": ZONES[:1], "max_size": 2}
+GROUPS = {
+    "inference": FLEET
+    | {"instance_types": ["g6.xlarge"], "capacity_type": "ON_DEMAND"}
+    | {"ami_family": "bottlerocket", "instance_store_raid0": True},
+    "batch": {"instance_types": ["g5.2xlarge"], "zones": ZONES, "max_size": 1}
+    | {"gpu_allocation": "dra", "containerd_disk_size": 100},
+    "training": FLEET | {"instance_types": ["p5.4xlarge"], "mig_profile": "1g.10gb", "gpu_time_slices": 2, "efa": True},
+    "neuron": FLEET | {"instance_types": ["trn1.2xlarge"], "capacity_reservation_ids": ["cr-a", "cr-ablock"]},
+    "unsuited": FLEET
+    | {"instance_types": ["g5.xlarge"], "capacity_reservation_ids": ["cr-b", "cr-bblock"], "reservations_only": True},
+}
+SPEC = {
+    "cluster_name": CLUSTER,
+    "auto_mode": True,
+    "enable_ebs_csi_driver": True,
+    "emr_on_eks": {"namespace": "spark"},
+    "gpu_worker_groups": GROUPS,
+}
+OF_FLEETS = {"fleet_user_data", "image_owner", "listing_delay"}
+OF_NODE_GROUPS = {
+    "detach",
+    "scale_in_protection",
+    "capacity_rebalancing",
+    "auto_scaling_launch",
+    "auto_scaling_refusal",
+}
+BROKEN = set()
+
+
+def breaks(*rows):
+    """Gives a test the rows that must fail, and no other may."""
+    BROKEN.update(rows)
+    return pytest.mark.parametrize("rows", [set(rows)], ids=["+".join(rows)])
+
+
+def reserve(stack, group):
+    now = datetime.now(UTC)
+    for name in group.get("capacity_reservation_ids", []):
+        place = {"zone": ZONES[0], "instance_type": group["instance_types"][0], "instances": 1}
+        end = f"{now + timedelta(days=1):%FT%TZ}" if name.endswith("block") else None
+        times = {"is_block": bool(end), "starts_at": f"{now:%FT%TZ}", "ends_at": end}
+        stack.fleet("reserve", reservation={"id": name, **place, **times})
+
+
+def add_pod(stack, name, group, device="nvidia.com/gpu"):
+    container = {"name": "main", "image": "main", "resources": {"limits": {device: 1}}}
+    spec = {"nodeSelector": {"gpu-group": group}, "containers": [container]}
+    stack.kubernetes.request("POST", PODS, {"metadata": {"name": name, "labels": {"app": "own"}}, "spec": spec})
 
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory, zipped):
-    """A group in each launch mode, and a pod of the user's."""
-    with local_stack(tmp_path_factory.mktemp("selftest"), CLUSTER, ZONES, source=zipped) as stack:
-        spec = example("spec.yaml")
-        spec["gpu_worker_groups"]["batch"] = {"instance_types": ["g5.2xlarge"], "max_size": 1}
-        stack.adopt(spec)
-        stack.kubernetes.request("POST", "/apis/apps/v1/namespaces/default/deployments", workload(1))
-        stack.hurry("Reconcile", "the user's pod", lambda: stack.running_on("inference"))
-        stack.spotfall.clients["cloudwatch"].set_alarm_state(AlarmName=ALARM, StateValue="ALARM", StateReason="a test")
+    """A created cluster that uses all that the selftest checks, with three pods of the user's and none on Spot."""
+    folder, parameters = tmp_path_factory.mktemp("selftest"), ["CreateNetwork=true", "AllowAutoMode=true"]
+    with local_stack(folder, CLUSTER, [*ZONES, "us-east-1c"], *parameters, source=zipped) as stack:
+        stack.use_the_deployments_network()
+        stack.fleet("behave", behaviour=QUICK)
+        stack.add_auto_mode_node()
+        for group in GROUPS.values():
+            reserve(stack, group)
+        stack.converge(SPEC)
+        stack.change_cluster(zonal_shift=True)
+        add_pod(stack, "inference", "inference")
+        for name in ("reserved", "in-a-block"):
+            add_pod(stack, name, "neuron", "aws.amazon.com/neuron")
+        stack.hurry("Provision", "zonal shift", lambda: item(stack, "inventory").get("zonal_shift_arn"))
+        stack.hurry("Reconcile", "the user's pods", lambda: len(stack.running_on("own")) == 3)
 
         def may_interrupt(role, arn, tags):
             found = stack.spotfall.clients["iam"].get_role_policy(RoleName=role.split("/")[-1], PolicyName="selftest")
@@ -50,37 +109,84 @@ def running(tmp_path_factory, zipped):
 def stack(running):
     """After each test, all is as it was before: in AWS, in Kubernetes and in both tables."""
     running.fleet("behave", behaviour=QUICK)
+    running.set_spot(100)
     before = everything(running)
     yield running
     assert not running.face.faults, running.face.faults.pop()
     wait_to_see(lambda: everything(running), before)
 
 
+@pytest.fixture
+def cloudwatch(stack):
+    return CloudWatch(stack.spotfall.clients["cloudwatch"])
+
+
 def everything(stack):
     def uids(path):
         return {each["metadata"]["name"]: each["metadata"]["uid"] for each in stack.kubernetes.items(path)}
 
+    paths = [f"/api/v1/{kind}" for kind in ("nodes", "pods", "persistentvolumes", "persistentvolumeclaims")]
+    paths += [f"/apis/apps/v1/{kind}" for kind in ("deployments", "daemonsets")]
+    paths += ["/apis/storage.k8s.io/v1/storageclasses", "/apis/resource.k8s.io/v1/resourceclaimtemplates"]
     return {
         "instances": [each["id"] for each in stack.fleet("running")],
         "node groups": sorted(stack.fleet("node_groups")),
         "launch templates": sorted(stack.fleet("templates")),
+        "placement groups": sorted(stack.fleet("placement_groups")),
         "experiment templates": sorted(stack.face.services["fis"].templates),
-        "kubernetes": [uids(path) for path in ("/api/v1/nodes", "/api/v1/pods", "/apis/apps/v1/deployments")],
+        "kubernetes": list(map(uids, paths)),
         "row": stack.spotfall.specs.get_item(Key={"cluster_name": CLUSTER})["Item"],
         "items": stack.spotfall.items(CLUSTER, "selftest"),
     }
 
 
-def move_up(stack, item, path, by=timedelta()):
-    stack.spotfall.state.update_item(
-        Key={"cluster_name": CLUSTER, "item": item},
-        UpdateExpression=f"SET {path} = :time, revision = :revision",
-        ExpressionAttributeValues={":time": f"{datetime.now(UTC) - by:%FT%TZ}", ":revision": uuid.uuid4().hex},
-    )
+def item(stack, name):
+    return stack.spotfall.state.get_item(Key={"cluster_name": CLUSTER, "item": name}).get("Item", {})
 
 
 def seen(stack):
-    return next(iter(stack.spotfall.items(CLUSTER, "selftest#seen")), {})
+    return item(stack, "selftest#seen")
+
+
+def pools_with(stack, key):
+    return [name for name, pool in item(stack, "memory")["memory"]["pools"].items() if pool.get(key)]
+
+
+def move_up(stack, name, path, minutes=0, pool=None):
+    """Sets a stored time to this long ago. In the path, `#pool` stands for `pool`, and `#at` for the reserved word."""
+    time = datetime.now(UTC) - timedelta(minutes=minutes)
+    names = {key: value for key, value in {"#pool": pool, "#at": "at"}.items() if key in path}
+    stack.spotfall.state.update_item(
+        Key={"cluster_name": CLUSTER, "item": name},
+        UpdateExpression=f"SET {path} = :time, revision = :revision",
+        ExpressionAttributeValues={":time": f"{time:%FT%TZ}", ":revision": uuid.uuid4().hex},
+        **({"ExpressionAttributeNames": names} if names else {}),
+    )
+
+
+def keys_with_the_manuals_condition(stack, is_for_the_selftest):
+    """Of a user who may do anything but write to a table, and has the statement in docs/security.md for that."""
+    manual = (ROOT / "docs/security.md").read_text()
+    [statement] = [json.loads(each) for each in re.findall(r"```json(.*?)```", manual, re.S) if "Attributes" in each]
+    statement["Resource"] = stack.spotfall.state.table_arn
+    if is_for_the_selftest:
+        listed = re.search(r"For \[the selftest\]\S+ list (.*?) in place of `controls`", manual, re.S)[1]
+        attributes = statement["Condition"]["ForAllValues:StringEquals"]["dynamodb:Attributes"]
+        attributes.remove("controls")
+        attributes += re.findall(r"`(\w+)`", listed)
+    policy = {"Statement": [{"Effect": "Allow", "NotAction": "dynamodb:PutItem", "Resource": "*"}, statement]}
+    iam, user = stack.spotfall.clients["iam"], uuid.uuid4().hex
+    iam.create_user(UserName=user)
+    iam.put_user_policy(UserName=user, PolicyName="own", PolicyDocument=json.dumps({"Version": "2012-10-17", **policy}))
+    key = iam.create_access_key(UserName=user)["AccessKey"]
+    return {"AWS_ACCESS_KEY_ID": key["AccessKeyId"], "AWS_SECRET_ACCESS_KEY": key["SecretAccessKey"]}
+
+
+def refusing(kind, message):
+    def refuse(_request):
+        raise Refused(kind, message)
+
+    return refuse
 
 
 def let_notices_run_out(stack):
@@ -119,25 +225,25 @@ class Command:
         assert self.child.returncode == code and ACCOUNT not in out + errors
         return out
 
-    def rows(self, verdict, code):
-        return {
-            row["check"]: row["message"] for row in json.loads(self.ends(code))["checks"] if row["verdict"] == verdict
-        }
+    def checks(self, code):
+        return json.loads(self.ends(code))["checks"]
 
     def failed(self):
-        return self.rows("failed", 1)
+        return {row["check"]: row["message"] for row in self.checks(1) if row["verdict"] == "failed"}
 
 
 @pytest.fixture
-def selftest(stack, tmp_path):
+def selftest(stack, cloudwatch, tmp_path):
     with contextlib.ExitStack() as started:
+        environment = stack.spotfall.environment | {
+            "AWS_ENDPOINT_URL_CLOUDWATCH": started.enter_context(serve(cloudwatch))
+        }
 
-        def start(*arguments):
+        def start(*arguments, **keys):
             out, errors = tmp_path / "out", tmp_path / "errors"
             files = {"stdout": started.enter_context(out.open("w")), "stderr": started.enter_context(errors.open("w"))}
             command = [BIN / "spotfall", "selftest", "--yes", *arguments]
-            child = started.enter_context(process(command, env=stack.spotfall.environment, **files))
-            return Command(stack, child, out, errors)
+            return Command(stack, started.enter_context(process(command, env=environment | keys, **files)), out, errors)
 
         yield start
 
@@ -154,110 +260,215 @@ def test_it_says_what_it_would_launch_and_cost_and_asks(stack):
     assert len(stack.calls("ec2:CreateLaunchTemplate")) == writes and not stack.spotfall.items(CLUSTER, "selftest")
 
 
-def test_it_passes_on_a_fleet_and_prints_a_table(selftest):
-    table = selftest().ends(0)
+def test_each_row_that_it_prints_is_broken_by_a_test(stack, selftest):
+    command = selftest("--json", **keys_with_the_manuals_condition(stack, is_for_the_selftest=False))
+    assert {row["check"] for row in command.checks(1)} == BROKEN
+
+
+def test_it_passes_on_a_fleet_and_prints_a_table(stack, selftest):
+    table = selftest("--group", "training", **keys_with_the_manuals_condition(stack, is_for_the_selftest=True)).ends(0)
     confirmed = {line.split()[1] for line in table.splitlines() if line.startswith("confirmed")}
-    assert confirmed == STORY | {"fleet_user_data", "image_owner", "listing_delay"}
+    assert confirmed == BROKEN - OF_NODE_GROUPS - {"launch_failures", "dra_driver", "second_volume"}
     assert "run with --group batch" in table and "The selftest passed" in table
 
 
-def test_it_passes_on_node_groups(selftest):
-    confirmed = selftest("--json", "--group", "batch").rows("confirmed", 0)
-    assert confirmed.keys() == STORY | OF_NODE_GROUPS | {"auto_scaling_launch"}
+def test_it_passes_on_node_groups_with_one_zone_short_of_spot(stack, selftest):
+    stack.fleet("set_spot", zone=ZONES[0], capacity=0)
+    confirmed = {
+        row["check"] for row in selftest("--json", "--group", "batch").checks(0) if row["verdict"] == "confirmed"
+    }
+    assert confirmed == BROKEN - OF_FLEETS - {"attribute_condition", "mig", "time_slicing", "efa", "placement_group"}
 
 
-def test_node_groups_that_keep_no_setting_and_let_no_instance_go(stack, selftest, monkeypatch):
+@breaks("attribute_condition", "alarm_math", "dashboard")
+def test_a_request_that_may_not_be_written_and_expressions_that_are_refused(stack, selftest, cloudwatch, rows):
+    cloudwatch.takes_expressions = False
+    assert (
+        selftest("--json", **keys_with_the_manuals_condition(stack, is_for_the_selftest=False)).failed().keys() == rows
+    )
+
+
+@breaks("detach", "scale_in_protection", "capacity_rebalancing", "failover")
+def test_node_groups_that_keep_no_setting_and_a_replacement_whose_pod_never_starts(stack, selftest, monkeypatch, rows):
     stack.fleet("behave", behaviour=QUICK | {"detach_works": False, "protection_works": False})
     monkeypatch.setattr(stack.face.services["autoscaling"], "update_auto_scaling_group", lambda _: None)
     command = selftest("--json", "--group", "batch")
     command.reaches("reading the node's settings", lambda: seen(stack)["nodes"][0]["protection"])
+    monkeypatch.setattr(stack.kubelets, "starting", {NAME})
     with stack.held("Reconcile"):
-        move_up(stack, "selftest#seen", "nodes[0].protection.asked_at", timedelta(minutes=1))
+        move_up(stack, "selftest#seen", "nodes[0].protection.asked_at", minutes=1)
         # With it on, Auto Scaling would replace the instance before any try at detaching it.
         for group in stack.fleet.scaling_groups():
             stack.fleet("set_rebalancing", group=group["name"], on=False)
-    assert command.failed().keys() == OF_NODE_GROUPS
+    command.reaches("on a replacement", lambda: seen(stack)["nodes"][0]["was_terminated_early"])
+    command.runs_out_of_time()
+    assert command.failed().keys() == rows
 
 
-def test_a_launch_that_iam_denies(stack, selftest, monkeypatch):
-    def deny(_):
-        raise Refused("Denied", f"UnauthorizedOperation: arn:aws:sts::{ACCOUNT}:assumed-role/r may not use image/ami-1")
+@breaks("launch", "iam_policies", "image_owner", "launch_failures", "placement_group", "reservation", "capacity_block")
+def test_fleets_that_are_refused(stack, selftest, monkeypatch, rows):
+    def refuse(request):
+        if "unsuited" in request["LaunchTemplateConfigs"][0]["LaunchTemplateSpecification"]["LaunchTemplateName"]:
+            code, message = "InvalidParameterValue", "The reservation is for another platform."
+        elif "SpotOptions" in request:
+            code, message = "NeverSeenBefore", "The placement group does not take this instance."
+        else:
+            raise Refused(
+                "Denied", f"UnauthorizedOperation: arn:aws:sts::{ACCOUNT}:assumed-role/r may not use image/ami-1"
+            )
+        return {"Errors": [{"ErrorCode": code, "ErrorMessage": message}]}
 
-    monkeypatch.setattr(stack.face.services["ec2"], "create_fleet", deny)
-    failed = selftest("--json").failed()
-    assert failed.keys() == {"launch", "iam_policies", "image_owner"}
+    def refused():
+        return [pool for pool in pools_with(stack, "setback") if "unsuited" in pool]
+
+    monkeypatch.setattr(stack.face.services["ec2"], "create_fleet", refuse)
+    add_pod(stack, "unsuited", "unsuited")
+    stack.hurry("Reconcile", "both refusals", lambda: len(refused()) == 2)
+    stack.kubernetes.request("DELETE", f"{PODS}/unsuited")
+    failed = selftest("--json", "--group", "training").failed()
+    with stack.held("Reconcile"):
+        for pool in refused():
+            move_up(stack, "memory", "memory.pools.#pool.setback.#at", minutes=61, pool=pool)
+    assert failed.keys() == rows
     assert "arn:aws:sts::<account>:assumed-role" in failed["iam_policies"]
+    assert "cr-b:" in failed["reservation"] and "cr-bblock:" in failed["capacity_block"]
 
 
-def test_a_cluster_that_refuses_the_passes(stack, selftest, monkeypatch):
+@breaks("group_built", "network")
+def test_a_cluster_that_refuses_the_passes(stack, selftest, monkeypatch, rows):
     with monkeypatch.context() as broken:
         broken.delitem(stack.authenticator.sessions, session_of(stack.spotfall.functions["Reconcile"])[0])
         stack.hurry("Reconcile", "refusal", lambda: stack.waits("kubernetes_unknown"))
         command = selftest("--json")
         command.reaches("building the group", lambda: seen(stack).get("unlisted"))
         command.runs_out_of_time()
-    assert command.failed().keys() == {"group_built", "network"}
+    assert command.failed().keys() == rows
 
 
-def test_a_node_that_never_joins(stack, selftest, monkeypatch):
+@breaks("node_joins", "fleet_user_data", "bottlerocket", "raid0", "auto_mode", "listing_delay")
+def test_an_instance_that_is_not_listed_and_never_joins(stack, selftest, monkeypatch, rows):
+    ec2 = stack.face.services["ec2"]
+
+    def without_it(request, describe=ec2.describe_instances):
+        found = describe(request)["Reservations"]
+        return {"Reservations": [each for each in found if NAME not in tag_map(each["Instances"][0]["Tags"]).values()]}
+
     monkeypatch.setattr(stack.kubelets, "register", lambda *_: None)
-    command = selftest("--json")
-    command.reaches("waiting for its node to join")
-    command.runs_out_of_time()
-    assert command.failed().keys() == {"node_joins", "fleet_user_data"}
-
-
-def test_a_device_plugin_that_offers_nothing(stack, selftest, monkeypatch):
-    monkeypatch.setattr(stack.kubelets.nvidia, "run", lambda *_: {})
-    command = selftest("--json")
-    command.reaches("waiting for the pod to be Ready")
-    command.runs_out_of_time()
-    assert command.failed().keys() == {"pod_runs", "device_plugin"}
-
-
-def test_an_experiment_that_fails_and_a_template_that_cannot_be_deleted(stack, selftest, monkeypatch):
-    def deny(_):
-        raise Refused("Denied", "not allowed")
-
     with monkeypatch.context() as broken:
-        broken.setattr(stack.face.services["fis"], "may_interrupt", lambda *_: False)
-        broken.setattr(stack.face.services["fis"], "delete_experiment_template", deny)
-        failed = selftest("--json").failed()
-    assert failed.keys() == {"spot_notice", "cleanup"} and "is not authorized" in failed["spot_notice"]
-    declined(stack)
+        broken.setattr(ec2, "describe_instances", without_it)
+        command = selftest("--json")
+        command.reaches("waiting for its node to join")
+        with stack.held("Reconcile"):
+            move_up(stack, "selftest#seen", "nodes[0].launched_at", minutes=6)
+        command.runs_out_of_time()
+    assert command.failed().keys() == rows
 
 
-def test_a_replacement_whose_pod_never_starts(stack, selftest, monkeypatch):
-    def after_call(action):
-        if action == "fis:CreateExperimentTemplate":
-            stack.kubelets.starting.add(NAME)
+@breaks("auto_scaling_refusal", "auto_scaling_launch", "node_joins", "second_volume", "auto_mode")
+def test_auto_scaling_that_refuses_late_or_never_and_a_node_that_never_joins(stack, selftest, monkeypatch, rows):
+    scaling = stack.face.services["autoscaling"]
 
-    monkeypatch.setattr(stack.kubelets, "starting", set())
-    monkeypatch.setattr(stack.face, "after_call", after_call)
-    command = selftest("--json")
-    command.reaches("on a replacement")
+    def late_or_never(request, describe=scaling.describe_scaling_activities):
+        """Only the first group that was asked shows its refusal, and only once the request is withdrawn."""
+        first = stack.calls("autoscaling:SetDesiredCapacity")[earlier_calls]["AutoScalingGroupName"]
+        [group] = stack.fleet("scaling_groups", names=[request["AutoScalingGroupName"]])
+        return describe(request) if group["name"] == first and not group["desired"] else {"Activities": []}
+
+    def gives_up_both_zones():
+        for pool in pools_with(stack, "unfilled"):
+            move_up(stack, "memory", "memory.pools.#pool.unfilled.progress_at", minutes=1, pool=pool)
+        stack.spotfall.invoke("Reconcile", wake_ups(CLUSTER))
+        return len(seen(stack)["refusals"]) == 2
+
+    earlier_calls = len(stack.calls("autoscaling:SetDesiredCapacity"))
+    stack.set_spot(0)
+    monkeypatch.setattr(scaling, "describe_scaling_activities", late_or_never)
+    monkeypatch.setattr(stack.kubelets, "register", lambda *_: None)
+    command = selftest("--json", "--group", "batch")
+    command.reaches("waiting for an instance")
+    with stack.held("Reconcile"):
+        wait_for("two late launches", gives_up_both_zones)
+    command.reaches("waiting for its node to join", lambda: seen(stack)["refusals"][0]["answer"])
     command.runs_out_of_time()
-    assert command.failed().keys() == {"failover"}
+    assert command.failed().keys() == rows
+
+
+@pytest.fixture
+def without_devices(stack, selftest, monkeypatch):
+    """Runs it like a group, on a node that offers no device. Returns the rows that fail."""
+    monkeypatch.setattr(stack.kubelets, "advertise", lambda *_: None)
+
+    def failed(group):
+        command = selftest("--json", "--group", group)
+        command.reaches("waiting for the pod to be Ready")
+        command.runs_out_of_time()
+        return command.failed().keys()
+
+    return failed
+
+
+@breaks("pod_runs", "device_plugin")
+def test_a_device_plugin_that_offers_nothing(without_devices, rows):
+    assert without_devices("inference") == rows
+
+
+@breaks("pod_runs", "dra_driver")
+def test_a_dra_driver_that_publishes_nothing(without_devices, rows):
+    assert without_devices("batch") == rows
+
+
+@breaks("pod_runs", "neuron")
+def test_a_neuron_plugin_that_offers_nothing(without_devices, rows):
+    assert without_devices("neuron") == rows
+
+
+@breaks(
+    *("mig", "time_slicing", "efa", "ebs_driver", "emr_on_eks"),
+    *("zonal_shift", "pending_pods_metric", "spot_notice", "cleanup"),
+)
+def test_all_that_can_break_around_a_pod_that_runs(stack, selftest, cloudwatch, monkeypatch, rows):
+    fis, shifts = stack.face.services["fis"], stack.face.services["arc-zonal-shift"]
+    cloudwatch.alarms_fire = False
+    with monkeypatch.context() as broken:
+        broken.setattr(stack.kubelets.nvidia, "run", lambda *_: {"nvidia.com/gpu": "1"})
+        broken.setattr("harness.kubelets.DEVICES", [])
+        broken.setattr(stack.kubelets.ebs, "works", False)
+        broken.setattr(shifts, "get_managed_resource", refusing("Invalid", "not a resource identifier"))
+        broken.setattr(fis, "may_interrupt", lambda *_: False)
+        broken.setattr(fis, "delete_experiment_template", refusing("Denied", "not allowed"))
+        command = selftest("--json", "--group", "training")
+        command.reaches("reading the node's settings")
+        stack.update("emr_on_eks", {"namespace": "closed-to-emr"})
+        stack.provisioning_reaches("blocked", "foundation_failed")
+        with stack.held("Reconcile"):
+            move_up(stack, "selftest#seen", "pod_created_at", minutes=10)
+            move_up(stack, "selftest#seen", "nodes[0].pod_ready_at", minutes=6)
+        command.reaches("Removing what the selftest made")
+        stack.update("emr_on_eks", SPEC["emr_on_eks"])
+        failed = command.failed()
+    stack.provisioning_reaches("ready")
+    declined(stack)
+    assert failed.keys() == rows and "is not authorized" in failed["spot_notice"]
 
 
 def test_ctrl_c_removes_everything(stack, selftest, monkeypatch):
     monkeypatch.setattr(stack.kubelets, "starting", {NAME})
-    command = selftest()
+    own, command = len(stack.fleet("running")), selftest()
     command.reaches("waiting for the pod to be Ready")
     command.child.send_signal(signal.SIGINT)
     assert "incomplete: it was interrupted" in command.ends(1)
-    assert len(stack.fleet("running")) == 1 and not stack.spotfall.items(CLUSTER, "selftest")
+    assert len(stack.fleet("running")) == own and not stack.spotfall.items(CLUSTER, "selftest")
 
 
 def test_a_run_that_is_killed_lapses_and_the_next_deletes_its_template(stack, selftest, monkeypatch):
     fis = stack.face.services["fis"]
     monkeypatch.setattr(fis, "interrupt", lambda _: {"status": "running"})
-    command = selftest()
+    own, command = len(stack.fleet("running")), selftest()
     command.reaches("interrupting", lambda: fis.templates)
     command.child.kill()
     wait_for("its death", lambda: command.child.poll() is not None)
     move_up(stack, "selftest", "held_until")
     stack.hurry("Reconcile", "removal", lambda: not stack.spotfall.items(CLUSTER, "selftest"))
-    assert len(stack.fleet("running")) == 1 and fis.templates
+    assert len(stack.fleet("running")) == own and fis.templates
     declined(stack)
     assert not fis.templates

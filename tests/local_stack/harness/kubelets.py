@@ -3,6 +3,7 @@
 import ipaddress
 from datetime import UTC, datetime
 
+from .ebs import EbsDriver
 from .helm import HelmPods
 from .nvidia import NvidiaPods
 
@@ -23,6 +24,7 @@ def is_unschedulable(pod):
 class Kubelets:
     def __init__(self, kubernetes):
         self.kubernetes = kubernetes
+        self.ebs = EbsDriver(kubernetes)
         self.helm = HelmPods(kubernetes)
         self.nvidia = NvidiaPods(kubernetes)
         self.addresses = POD_ADDRESSES.hosts()
@@ -42,6 +44,7 @@ class Kubelets:
                 self.advertise(nodes[name], instance, [pod for pod in pods if pod["spec"].get("nodeName") == name])
         for pod in pods:
             self.run(pod, joined)
+        self.ebs.sync(pods)
 
     def advertise(self, node, instance, pods):
         """A device shows only where the DaemonSet controller and the scheduler really put its plugin."""

@@ -1,10 +1,11 @@
 """Starts ministack with what its CloudFormation lacks, and a record of the actions that it authorises."""
 
+import json
 import os
 import uuid
 
 from ministack.app import main
-from ministack.core import iam_evaluator
+from ministack.core import iam_actions, iam_evaluator
 from ministack.services.cloudformation import _stacks, changesets, engine, handlers, provisioners, stacks
 from ministack.services.cloudformation.provisioners import _RESOURCE_HANDLERS
 
@@ -12,7 +13,6 @@ from ministack.services.cloudformation.provisioners import _RESOURCE_HANDLERS
 PLACEHOLDERS = [
     *(f"AWS::EC2::{kind}" for kind in ("EIP", "NatGateway", "SecurityGroupIngress", "SecurityGroupEgress")),
     "AWS::EKS::PodIdentityAssociation",
-    "AWS::EMRContainers::VirtualCluster",
     "AWS::IAM::OIDCProvider",
 ]
 
@@ -20,6 +20,23 @@ PLACEHOLDERS = [
 def placeholder(_logical_id, _properties, _stack_name):
     identifier = uuid.uuid4().hex
     return identifier, {"AllocationId": identifier}
+
+
+def virtual_cluster(logical_id, properties, stack_name):
+    """A placeholder too, which a test can have EMR refuse by its namespace's name."""
+    if properties["ContainerProvider"]["Info"]["EksInfo"]["Namespace"] == "closed-to-emr":
+        raise ValueError("Unauthorized to perform read namespace")
+    return placeholder(logical_id, properties, stack_name)
+
+
+def with_written_attributes(context_of):
+    """ministack's `dynamodb:Attributes` has only the attributes that a read names."""
+
+    def context(body):
+        item = json.loads(body or "{}").get("Item")
+        return context_of(body) | ({"dynamodb:Attributes": list(item)} if item else {})
+
+    return context
 
 
 def without_metric_math(alarm):
@@ -69,6 +86,7 @@ def recording(enforce):
 if __name__ == "__main__":
     for kind in PLACEHOLDERS:
         _RESOURCE_HANDLERS[kind] = {"create": placeholder, "delete": lambda *_: None}
+    _RESOURCE_HANDLERS["AWS::EMRContainers::VirtualCluster"] = {"create": virtual_cluster, "delete": lambda *_: None}
     alarms = _RESOURCE_HANDLERS["AWS::CloudWatch::Alarm"]
     create, update = alarms["create"], alarms["update"]
     alarms["create"] = lambda name, alarm, stack: create(name, without_metric_math(alarm), stack)
@@ -76,5 +94,6 @@ if __name__ == "__main__":
     for module in (changesets, engine, handlers, stacks):
         module._evaluate_conditions = with_joins(module._evaluate_conditions)
     provisioners._update_resource = keeping_attributes(provisioners._update_resource)
+    iam_actions.dynamodb_service_context = with_written_attributes(iam_actions.dynamodb_service_context)
     iam_evaluator.enforce = recording(iam_evaluator.enforce)
     main()
