@@ -152,10 +152,10 @@ def pools_with(stack, key):
     return [name for name, pool in item(stack, "memory")["memory"]["pools"].items() if pool.get(key)]
 
 
-def move_up(stack, name, path, minutes=0, pool=None):
-    """Sets a stored time to this long ago. In the path, `#pool` stands for `pool`, and `#at` for the reserved word."""
+def move_up(stack, name, path, minutes=0, key=None):
+    """Sets a stored time to this long ago. In the path, `#key` stands for `key`, and `#at` for the reserved word."""
     time = datetime.now(UTC) - timedelta(minutes=minutes)
-    names = {key: value for key, value in {"#pool": pool, "#at": "at"}.items() if key in path}
+    names = {alias: word for alias, word in {"#key": key, "#at": "at"}.items() if alias in path}
     stack.spotfall.state.update_item(
         Key={"cluster_name": CLUSTER, "item": name},
         UpdateExpression=f"SET {path} = :time, revision = :revision",
@@ -195,6 +195,20 @@ def let_notices_run_out(stack):
         stack.spotfall.state.delete_item(Key={"cluster_name": CLUSTER, "item": notice["item"]})
 
 
+def let_cordons_settle(stack):
+    """A drain waits five seconds for the scheduler to see its cordon."""
+
+    def settling():
+        drains = item(stack, "memory")["memory"].get("drains", {})
+        recently = f"{datetime.now(UTC) - timedelta(seconds=5):%FT%TZ}"
+        return [instance for instance, drain in drains.items() if (drain.get("cordon_seen_at") or "") > recently]
+
+    if settling():
+        with stack.held("Reconcile"):
+            for instance in settling():
+                move_up(stack, "memory", "memory.drains.#key.cordon_seen_at", minutes=1, key=instance)
+
+
 class Command:
     def __init__(self, stack, child, out, errors):
         self.stack, self.child, self.out, self.errors = stack, child, out, errors
@@ -216,6 +230,7 @@ class Command:
     def ends(self, code):
         def has_ended():
             let_notices_run_out(self.stack)
+            let_cordons_settle(self.stack)
             return self.child.poll() is not None
 
         self.reaches("Removing what the selftest made")
@@ -328,7 +343,7 @@ def test_fleets_that_are_refused(stack, selftest, monkeypatch, rows):
     failed = selftest("--json", "--group", "training").failed()
     with stack.held("Reconcile"):
         for pool in refused():
-            move_up(stack, "memory", "memory.pools.#pool.setback.#at", minutes=61, pool=pool)
+            move_up(stack, "memory", "memory.pools.#key.setback.#at", minutes=61, key=pool)
     assert failed.keys() == rows
     assert "arn:aws:sts::<account>:assumed-role" in failed["iam_policies"]
     assert "cr-b:" in failed["reservation"] and "cr-bblock:" in failed["capacity_block"]
@@ -376,7 +391,7 @@ def test_auto_scaling_that_refuses_late_or_never_and_a_node_that_never_joins(sta
 
     def gives_up_both_zones():
         for pool in pools_with(stack, "unfilled"):
-            move_up(stack, "memory", "memory.pools.#pool.unfilled.progress_at", minutes=1, pool=pool)
+            move_up(stack, "memory", "memory.pools.#key.unfilled.progress_at", minutes=1, key=pool)
         stack.spotfall.invoke("Reconcile", wake_ups(CLUSTER))
         return len(seen(stack)["refusals"]) == 2
 
@@ -468,7 +483,7 @@ def test_a_run_that_is_killed_lapses_and_the_next_deletes_its_template(stack, se
     command.child.kill()
     wait_for("its death", lambda: command.child.poll() is not None)
     move_up(stack, "selftest", "held_until")
-    stack.hurry("Reconcile", "removal", lambda: not stack.spotfall.items(CLUSTER, "selftest"))
+    stack.hurry("Reconcile", "removal", lambda: let_cordons_settle(stack) or not item(stack, "selftest"))
     assert len(stack.fleet("running")) == own and fis.templates
     declined(stack)
     assert not fis.templates
