@@ -15,6 +15,7 @@ import pytest
 from harness.cloudwatch import CloudWatch
 from harness.ec2_face import tag_map
 from harness.fleet import BEHAVIOUR, Refused
+from harness.gpus import A10G, Gpus
 from harness.launches import tagged
 from harness.processes import process, run
 from harness.runtime import wake_ups
@@ -23,6 +24,7 @@ from harness.support import ACCOUNT, BIN, PATIENCE, REGION, ROOT, serve, wait_fo
 from ministack.core.iam_evaluator import EvalContext, evaluate, parse_policy_document
 
 NAME = "spotfall-selftest"
+NEURON = "aws.amazon.com/neuron"
 PODS = "/api/v1/namespaces/default/pods"
 QUICK = BEHAVIOUR | {"boot": "1s", "driver_start": "0s", "notice": "1h"}
 QUICK |= {"node_group_change": "0s", "cluster_change": "0s"}
@@ -31,10 +33,10 @@ GROUPS = {
     "inference": FLEET
     | {"instance_types": ["g6.xlarge"], "capacity_type": "ON_DEMAND"}
     | {"ami_family": "bottlerocket", "instance_store_raid0": True},
-    "batch": {"instance_types": ["g5.2xlarge"], "zones": ZONES, "max_size": 1}
+    "batch": {"instance_types": ["g5.12xlarge"], "zones": ZONES, "max_size": 1}
     | {"gpu_allocation": "dra", "containerd_disk_size": 100},
     "training": FLEET | {"instance_types": ["p5.4xlarge"], "mig_profile": "1g.10gb", "gpu_time_slices": 2, "efa": True},
-    "neuron": FLEET | {"instance_types": ["trn1.2xlarge"], "capacity_reservation_ids": ["cr-a", "cr-ablock"]},
+    "neuron": FLEET | {"instance_types": ["inf1.6xlarge"], "capacity_reservation_ids": ["cr-a", "cr-ablock"]},
     "unsuited": FLEET
     | {"instance_types": ["g5.xlarge"], "capacity_reservation_ids": ["cr-b", "cr-bblock"], "reservations_only": True},
 }
@@ -71,8 +73,8 @@ def reserve(stack, group):
         stack.fleet("reserve", reservation={"id": name, **place, **times})
 
 
-def add_pod(stack, name, group, device="nvidia.com/gpu"):
-    container = {"name": "main", "image": "main", "resources": {"limits": {device: 1}}}
+def add_pod(stack, name, group, device="nvidia.com/gpu", count=1):
+    container = {"name": "main", "image": "main", "resources": {"limits": {device: count}}}
     spec = {"nodeSelector": {"gpu-group": group}, "containers": [container]}
     stack.kubernetes.request("POST", PODS, {"metadata": {"name": name, "labels": {"app": "own"}}, "spec": spec})
 
@@ -91,7 +93,7 @@ def running(tmp_path_factory, zipped):
         stack.change_cluster(zonal_shift=True)
         add_pod(stack, "inference", "inference")
         for name in ("reserved", "in-a-block"):
-            add_pod(stack, name, "neuron", "aws.amazon.com/neuron")
+            add_pod(stack, name, "neuron", NEURON, 4)
         stack.hurry("Provision", "zonal shift", lambda: item(stack, "inventory").get("zonal_shift_arn"))
         stack.hurry("Reconcile", "the user's pods", lambda: len(stack.running_on("own")) == 3)
 
@@ -222,6 +224,10 @@ class Command:
 
         self.stack.hurry("Reconcile", words, is_there)
 
+    def stops_waiting_for_the_node_to_settle(self):
+        with self.stack.held("Reconcile"):
+            move_up(self.stack, "selftest#seen", "nodes[0].pod_ready_at", minutes=6)
+
     def runs_out_of_time(self):
         with self.stack.held("Provision"):
             move_up(self.stack, "selftest", "ends_at")
@@ -303,18 +309,20 @@ def test_a_request_that_may_not_be_written_and_expressions_that_are_refused(stac
     )
 
 
-@breaks("detach", "scale_in_protection", "capacity_rebalancing", "failover")
-def test_node_groups_that_keep_no_setting_and_a_replacement_whose_pod_never_starts(stack, selftest, monkeypatch, rows):
+@breaks("detach", "scale_in_protection", "capacity_rebalancing", "dra_driver", "failover")
+def test_node_groups_that_keep_no_setting_one_gpu_of_four_and_no_pod_on_the_replacement(
+    stack, selftest, monkeypatch, rows
+):
     stack.fleet("behave", behaviour=QUICK | {"detach_works": False, "protection_works": False})
     monkeypatch.setattr(stack.face.services["autoscaling"], "update_auto_scaling_group", lambda _: None)
+    monkeypatch.setattr(Gpus, "of", lambda *_: Gpus(A10G, 1))
     command = selftest("--json", "--group", "batch")
-    command.reaches("reading the node's settings", lambda: seen(stack)["nodes"][0]["protection"])
+    command.reaches("reading the node's settings", lambda: seen(stack)["volume_is_mounted"])
     monkeypatch.setattr(stack.kubelets, "starting", {NAME})
-    with stack.held("Reconcile"):
-        move_up(stack, "selftest#seen", "nodes[0].protection.asked_at", minutes=1)
-        # With it on, Auto Scaling would replace the instance before any try at detaching it.
-        for group in stack.fleet.scaling_groups():
-            stack.fleet("set_rebalancing", group=group["name"], on=False)
+    # With it on, Auto Scaling would replace the instance before any try at detaching it.
+    for group in stack.fleet.scaling_groups():
+        stack.fleet("set_rebalancing", group=group["name"], on=False)
+    command.stops_waiting_for_the_node_to_settle()
     command.reaches("on a replacement", lambda: seen(stack)["nodes"][0]["was_terminated_early"])
     command.runs_out_of_time()
     assert command.failed().keys() == rows
@@ -408,33 +416,13 @@ def test_auto_scaling_that_refuses_late_or_never_and_a_node_that_never_joins(sta
     assert command.failed().keys() == rows
 
 
-@pytest.fixture
-def without_devices(stack, selftest, monkeypatch):
-    """Runs it like a group, on a node that offers no device. Returns the rows that fail."""
-    monkeypatch.setattr(stack.kubelets, "advertise", lambda *_: None)
-
-    def failed(group):
-        command = selftest("--json", "--group", group)
-        command.reaches("waiting for the pod to be Ready")
-        command.runs_out_of_time()
-        return command.failed().keys()
-
-    return failed
-
-
 @breaks("pod_runs", "device_plugin")
-def test_a_device_plugin_that_offers_nothing(without_devices, rows):
-    assert without_devices("inference") == rows
-
-
-@breaks("pod_runs", "dra_driver")
-def test_a_dra_driver_that_publishes_nothing(without_devices, rows):
-    assert without_devices("batch") == rows
-
-
-@breaks("pod_runs", "neuron")
-def test_a_neuron_plugin_that_offers_nothing(without_devices, rows):
-    assert without_devices("neuron") == rows
+def test_a_device_plugin_that_offers_nothing(stack, selftest, monkeypatch, rows):
+    monkeypatch.setattr(stack.kubelets.nvidia, "run", lambda *_: {})
+    command = selftest("--json")
+    command.reaches("waiting for the pod to be Ready")
+    command.runs_out_of_time()
+    assert command.failed().keys() == rows
 
 
 @breaks(
@@ -457,7 +445,7 @@ def test_all_that_can_break_around_a_pod_that_runs(stack, selftest, cloudwatch, 
         stack.provisioning_reaches("blocked", "foundation_failed")
         with stack.held("Reconcile"):
             move_up(stack, "selftest#seen", "pod_created_at", minutes=10)
-            move_up(stack, "selftest#seen", "nodes[0].pod_ready_at", minutes=6)
+        command.stops_waiting_for_the_node_to_settle()
         command.reaches("Removing what the selftest made")
         stack.update("emr_on_eks", SPEC["emr_on_eks"])
         failed = command.failed()
@@ -466,13 +454,21 @@ def test_all_that_can_break_around_a_pod_that_runs(stack, selftest, cloudwatch, 
     assert failed.keys() == rows and "is not authorized" in failed["spot_notice"]
 
 
-def test_ctrl_c_removes_everything(stack, selftest, monkeypatch):
-    monkeypatch.setattr(stack.kubelets, "starting", {NAME})
-    own, command = len(stack.fleet("running")), selftest()
-    command.reaches("waiting for the pod to be Ready")
+@breaks("neuron")
+def test_one_neuron_device_of_four_and_ctrl_c_which_removes_everything(stack, selftest, monkeypatch, rows):
+    def with_one(node, instance, pods, advertise=stack.kubelets.advertise):
+        advertise(node, instance | {"allocatable": instance["allocatable"] | {"extended": {NEURON: 1}}}, pods)
+
+    fis = stack.face.services["fis"]
+    monkeypatch.setattr(stack.kubelets, "advertise", with_one)
+    monkeypatch.setattr(fis, "interrupt", lambda _: {"status": "running"})
+    own, command = len(stack.fleet("running")), selftest("--json", "--group", "neuron")
+    command.reaches("reading the node's settings", lambda: seen(stack)["volume_is_mounted"])
+    command.stops_waiting_for_the_node_to_settle()
+    command.reaches("interrupting", lambda: fis.templates)
     command.child.send_signal(signal.SIGINT)
-    assert "incomplete: it was interrupted" in command.ends(1)
-    assert len(stack.fleet("running")) == own and not stack.spotfall.items(CLUSTER, "selftest")
+    assert command.failed().keys() == rows
+    assert len(stack.fleet("running")) == own and not fis.templates and not stack.spotfall.items(CLUSTER, "selftest")
 
 
 def test_a_run_that_is_killed_lapses_and_the_next_deletes_its_template(stack, selftest, monkeypatch):
@@ -485,5 +481,10 @@ def test_a_run_that_is_killed_lapses_and_the_next_deletes_its_template(stack, se
     move_up(stack, "selftest", "held_until")
     stack.hurry("Reconcile", "removal", lambda: let_cordons_settle(stack) or not item(stack, "selftest"))
     assert len(stack.fleet("running")) == own and fis.templates
-    declined(stack)
-    assert not fis.templates
+
+    with stack.held("Reconcile"), stack.held("Provision"):
+        command = selftest()
+        wait_for("its request", lambda: item(stack, "selftest"))
+        command.child.send_signal(signal.SIGINT)
+        wait_for("its removal", lambda: "Removing" in command.errors.read_text())
+    assert "incomplete: it was interrupted" in command.ends(1) and not fis.templates
