@@ -7,7 +7,7 @@ use spotfall_core::layout::Fleets;
 use spotfall_core::names::SELFTEST_GROUP;
 use spotfall_core::pool::{Pool, PoolState};
 use spotfall_core::spec::{Group, Lifecycle, Spec};
-use spotfall_core::time::{Timestamp, minutes};
+use spotfall_core::time::{HOURS_A_MONTH, Timestamp, minutes};
 use spotfall_core::units::Rate;
 use spotfall_engine::round::Memory;
 use spotfall_engine::selftest::Request;
@@ -29,7 +29,6 @@ const EXPERIMENT_USD: f64 = 0.60;
 /// Those of io2 in us-east-1, the dearest kind of volume that a group can have.
 const MONTHLY_USD_PER_GIB: f64 = 0.125;
 const MONTHLY_USD_PER_IOPS: f64 = 0.065;
-const HOURS_A_MONTH: f64 = 730.0;
 
 /// What the state table has on the cluster.
 pub(crate) struct Standing {
@@ -155,7 +154,8 @@ impl Proposal {
         let node = &self.group.node;
         let gib = self.group.disk_size + node.containerd_disk_size.unwrap_or(0);
         let iops = node.disk_iops.unwrap_or(0) * (1 + u32::from(node.containerd_disk_size.is_some()));
-        let volumes = (f64::from(gib) * MONTHLY_USD_PER_GIB + f64::from(iops) * MONTHLY_USD_PER_IOPS) / HOURS_A_MONTH;
+        let volumes =
+            (f64::from(gib) * MONTHLY_USD_PER_GIB + f64::from(iops) * MONTHLY_USD_PER_IOPS) / HOURS_A_MONTH as f64;
         let hours = (RUN_LIMIT + REMOVAL_LIMIT).as_secs_f64() / 3600.0;
         ((NODES * hours * (self.on_demand_price.usd() + volumes) + EXPERIMENT_USD) * 100.0).ceil() / 100.0
     }

@@ -33,6 +33,8 @@ use crate::{START, payloads};
 /// How long the scheduler's metric takes to reach an alarm. It is not documented.
 const METRIC_LAG: Duration = seconds(90);
 pub const CALL_TIME: Duration = Duration::from_millis(30);
+/// When the timer first comes. It is off the minute, so that it does not coincide with every step of a trace.
+pub const FIRST_TICK: Duration = seconds(TIMER_PERIOD.as_secs() / 2);
 const MOST_LATENESS_S: u64 = 150;
 
 /// The pod watch function is not run. Its wake-up is modelled, as coming this long after a refusal.
@@ -116,8 +118,7 @@ impl World {
             flaw: None,
             on_call: OnCall::default(),
             lag: Lag::default(),
-            // Off the minute, so that it does not happen to coincide with every step of a trace.
-            next_tick: START + TIMER_PERIOD / 2,
+            next_tick: START + FIRST_TICK,
             alarm_firing: false,
             watch_woke_at: None,
         }

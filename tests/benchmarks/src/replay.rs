@@ -26,7 +26,7 @@ use crate::trace::{Trace, entries, stem};
 const WEEK: Duration = minutes(7 * 24 * 60);
 const BOUND: f64 = 0.03;
 const CAP: u32 = 64;
-/// None of these is the replay's own, so that it cannot simply repeat the run step for step.
+/// None of these is the default of `simulate`, so the replay has only what the export tells it.
 const SEED: u64 = 7;
 const SHIFT: Duration = seconds(23);
 const BOOT: Duration = seconds(240);

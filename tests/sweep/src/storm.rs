@@ -8,7 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use serde_json::{Value, json};
 use spotfall_core::names::GROUP_TAG;
-use spotfall_core::reason::{Decision, DisruptionReason, LaunchCause, WaitReason};
+use spotfall_core::reason::{Decision, DisruptionReason, LaunchCause, RepairWait, WaitReason};
 use spotfall_core::time::{Timestamp, minutes, seconds};
 use spotfall_core::units::{CapacityType, count};
 use spotfall_scenarios::{PLENTY, ZONES, in_group, main_group, spec};
@@ -221,8 +221,8 @@ fn calm(simulation: &mut Simulation, dice: &mut Rng, modes: Modes) -> Vec<String
     faults
 }
 
-/// A group whose nodes the storm kept from booting is rightly halted, which can outlast any backoff. A fault can keep the
-/// halt out of the history, so status is asked too.
+/// A group whose nodes the storm kept from booting is rightly halted, and one whose replacements it broke rightly pauses
+/// its repairs. Either can outlast any backoff. A fault can keep a halt out of the history, so status is asked too.
 fn end_of_halts(world: &World) -> Timestamp {
     let decided = world.record.decisions().filter_map(|(_, decision)| match decision {
         Decision::Halt { until, .. } => Some(*until),
@@ -230,7 +230,8 @@ fn end_of_halts(world: &World) -> Timestamp {
     });
     let shown =
         world.status().capacity.unwrap_or_default().waits.into_iter().filter_map(|wait| match wait.detail.reason {
-            WaitReason::Halted { until, .. } => Some(until),
+            WaitReason::Halted { until, .. }
+            | WaitReason::Broken { wait: RepairWait::ReplacementsBreak { until }, .. } => Some(until),
             _ => None,
         });
     decided.chain(shown).fold(world.now(), Timestamp::max)

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use spotfall_core::time::Timestamp;
+use spotfall_engine::handlers::TIMER_PERIOD;
 use spotfall_engine::usage::Period;
 
 use super::counts::Counts;
@@ -19,8 +20,7 @@ struct Workload<'a> {
     restartable: bool,
 }
 
-/// In order of their start.
-pub(super) fn rows(periods: &[Period], span: &Range<Timestamp>) -> Vec<Vec<Cell>> {
+fn workloads<'p>(periods: &'p [Period], span: &Range<Timestamp>) -> BTreeMap<&'p String, Workload<'p>> {
     let mut workloads = BTreeMap::<_, Workload>::new();
     for period in periods {
         for (name, seen) in &period.demand {
@@ -30,7 +30,22 @@ pub(super) fn rows(periods: &[Period], span: &Range<Timestamp>) -> Vec<Vec<Cell>
             workload.restartable |= seen.restartable;
         }
     }
-    let mut all = Vec::new();
+    workloads
+}
+
+/// The second of each minute at which the cluster's timer comes, if any pod has ended. An end is put on record by the
+/// next pass, and most passes are the timer's.
+pub(super) fn timers_second(periods: &[Period], span: &Range<Timestamp>) -> Option<i64> {
+    let mut ends = BTreeMap::<_, u32>::new();
+    for (_, end, _) in workloads(periods, span).values().flat_map(|workload| jobs(&workload.pods)) {
+        *ends.entry(end.0 % TIMER_PERIOD.as_secs().cast_signed()).or_default() += u32::from(end < span.end);
+    }
+    ends.into_iter().filter(|(_, ends)| *ends > 0).max_by_key(|(_, ends)| *ends).map(|(second, _)| second)
+}
+
+/// In order of their start.
+pub(super) fn rows(periods: &[Period], span: &Range<Timestamp>) -> Vec<Vec<Cell>> {
+    let (workloads, mut all) = (workloads(periods, span), Vec::new());
     for (name, workload) in &workloads {
         all.extend(jobs(&workload.pods).into_iter().map(|job| (job, *name, workload)));
     }

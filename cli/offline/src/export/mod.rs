@@ -13,9 +13,11 @@ use std::time::Duration;
 use serde_json::json;
 use spotfall_core::spec::Spec;
 use spotfall_core::time::{Timestamp, minutes};
+use spotfall_engine::handlers::TIMER_PERIOD;
 use spotfall_engine::store::Inventory;
 use spotfall_engine::usage::sums::{By, Sums};
 use spotfall_engine::usage::{Period, start_of_hour};
+use spotfall_sim::world::FIRST_TICK;
 
 use crate::input::Refusal;
 use crate::terminal::{paragraphs, section};
@@ -47,13 +49,13 @@ impl Export<'_> {
             return Err(Refusal::of(path, "is there already; export to a new folder"));
         }
         self.cut_to_the_record();
-        let (periods, span) = (&self.periods, &self.span);
+        let (periods, span) = (&self.periods, &self.replayed_span());
         let jobs = demand::rows(periods, span);
         if jobs.is_empty() {
             let cluster = &self.spec.cluster_name;
             return Err(Refusal(format!(
                 "no GPU pod of {cluster} is on record since {}; try a longer --since",
-                span.start
+                self.span.start
             )));
         }
         let demand = spreadsheet::csv(&demand::HEADER, jobs).map_err(|error| Refusal(error.to_string()))?;
@@ -94,6 +96,15 @@ impl Export<'_> {
         if let Some((first, last)) = self.periods.first().zip(self.periods.last()) {
             self.span = start.max(first.from)..end.min(last.to);
         }
+    }
+
+    /// It starts up to a minute early, so that the replay's passes come when the cluster's did. The weather is known
+    /// only at those times, and a few seconds can decide whether a group goes back to Spot.
+    fn replayed_span(&self) -> Range<Timestamp> {
+        let Range { start, end } = self.span;
+        let Some(second) = demand::timers_second(&self.periods, &self.span) else { return start..end };
+        let early = ((start + FIRST_TICK).0 - second).rem_euclid(TIMER_PERIOD.as_secs().cast_signed());
+        Timestamp(start.0 - early)..end
     }
 
     /// The median over the periods.

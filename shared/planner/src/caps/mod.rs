@@ -224,6 +224,11 @@ impl<'a> Sizes<'a> {
         (self.after_moves(offering) + postponed.min(moving) + promised).saturating_sub(yielding)
     }
 
+    /// The group's moving nodes that `after_sharing` counts as gone.
+    pub fn soon_moved(&self, group: &str) -> u32 {
+        self.sum(group, |offering| self.moving_from(offering).saturating_sub(self.counts[offering.index].postponed))
+    }
+
     pub fn gpus_after_sharing(&self, group: &str) -> GpuCount {
         self.cluster.offerings_of(group).map(|offering| offering.shape.gpus * self.after_sharing(offering)).sum()
     }

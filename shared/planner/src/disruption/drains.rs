@@ -198,7 +198,22 @@ impl Disruptions<'_> {
                 cordon_and(node, object, plan, |_| None);
             }
         }
+        self.cordon_what_ends_in_a_shifted_zone(plan);
         self.hand_overs.restore_the_rest(plan);
+    }
+
+    /// EKS lifts its own cordons when the shift ends, and a pod would then bind to an instance that is shutting down.
+    fn cordon_what_ends_in_a_shifted_zone(&self, plan: &mut Plan) {
+        let is_ending = |node: &&ManagedNode| !node.is_member && node.notice.is_none();
+        let nodes = self.cluster.nodes.iter().filter(|node| self.cluster.controls.is_shifted(node.offering));
+        for object in nodes.filter(is_ending).filter_map(|node| node.object).filter(|object| !object.cordoned_by_us) {
+            plan.write(Write::Drain {
+                node: object.name.clone(),
+                cordon: true,
+                release: Vec::new(),
+                evict: Vec::new(),
+            });
+        }
     }
 }
 

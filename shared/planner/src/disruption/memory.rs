@@ -8,7 +8,7 @@ use spotfall_core::time::Timestamp;
 use spotfall_core::units::InstanceId;
 
 use super::Urgency;
-use super::hand_over::Failures;
+use super::hand_over::{Failures, SentReleases};
 use super::problems::Broken;
 use super::repairs::RecentRepairs;
 
@@ -37,6 +37,8 @@ pub struct Memory {
     /// When a release was last sent, until it can no longer land.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub released_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub sent_releases: SentReleases,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub failed_hand_overs: Failures,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]

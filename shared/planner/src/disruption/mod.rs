@@ -81,7 +81,9 @@ impl<'a> Disruptions<'a> {
                 }
             }
         }
-        let hand_overs = HandOvers::new(cluster, std::mem::take(&mut memory.failed_hand_overs));
+        let (failures, sent) =
+            (std::mem::take(&mut memory.failed_hand_overs), std::mem::take(&mut memory.sent_releases));
+        let hand_overs = HandOvers::new(cluster, failures, sent);
         let (workloads, node_budgets, to_repair, overlapping) = Default::default();
         Disruptions { cluster, memory, workloads, node_budgets, to_repair, hand_overs, overlapping }
     }
@@ -100,7 +102,13 @@ impl<'a> Disruptions<'a> {
         };
         let hands_over =
             released_at.is_some() || cluster.kubernetes.map_or(memory.hands_over, |_| cluster.members().any(is_left));
-        Memory { hands_over, released_at, failed_hand_overs: hand_overs.failures, ..memory }
+        Memory {
+            hands_over,
+            released_at,
+            sent_releases: hand_overs.sent,
+            failed_hand_overs: hand_overs.failures,
+            ..memory
+        }
     }
 
     /// Cordons the node and releases its pods, for as long as each plan asks. It evicts nothing.

@@ -9,7 +9,7 @@ use spotfall_core::spec::Spec;
 use spotfall_core::time::Timestamp;
 
 use super::gate::{as_a_job, by_its_kind};
-use super::hand_over::{Failures, HandOvers, Way};
+use super::hand_over::{Failures, HandOvers, SentReleases, Way};
 use super::rules::{Urgency, rules};
 use super::workloads::Workloads;
 use crate::cluster::{Cluster, Observed};
@@ -31,7 +31,8 @@ pub fn evictions(spec: &Spec, view: &ClusterView, now: Timestamp) -> Vec<Evictio
     let (kubernetes, firing, controls, zonal_shifts) = (Some(view), None, None, None);
     let observed = Observed { spec, groups, capacity, kubernetes, advice: &[], firing, controls, zonal_shifts };
     let cluster = &Cluster::new(observed, &BTreeSet::new(), &[], now);
-    let (workloads, hand_overs) = (Workloads::new(cluster, view), HandOvers::new(cluster, Failures::new()));
+    let (workloads, hand_overs) =
+        (Workloads::new(cluster, view), HandOvers::new(cluster, Failures::new(), SentReleases::new()));
     let judged = view.pods.iter().map(|pod| {
         let stays =
             by_its_kind(pod, rules).or_else(|| as_a_job(pod, rules, rules.hands_over, false, &workloads, &hand_overs));

@@ -59,12 +59,18 @@ pub(super) enum Verdict {
 
 /// Pods of one owner that ask for the same fare alike, so a thousand replicas take one entry.
 fn key(pod: &Pod) -> String {
-    fingerprint(&[pod.controller().unwrap_or(&pod.uid), &format!("{:?}", pod.requirements)])
+    let (namespace, owner) = owner(pod);
+    fingerprint(&[namespace, owner, &format!("{:?}", pod.requirements)])
+}
+
+/// A rollout that is stuck has pending pods in two ReplicaSets, which would each be bought for.
+fn owner(pod: &Pod) -> (&str, &str) {
+    (&pod.namespace, pod.deployment.as_deref().or(pod.controller()).unwrap_or(&pod.uid))
 }
 
 fn by_workload<'a>(pods: impl Iterator<Item = &'a Pod>) -> impl Iterator<Item = Vec<&'a Pod>> {
-    let mut alike = BTreeMap::<(&str, &Requirements), Vec<_>>::new();
-    pods.for_each(|pod| alike.entry((pod.controller().unwrap_or(&pod.uid), &pod.requirements)).or_default().push(pod));
+    let mut alike = BTreeMap::<(_, &Requirements), Vec<_>>::new();
+    pods.for_each(|pod| alike.entry((owner(pod), &pod.requirements)).or_default().push(pod));
     alike.into_values().map(|mut pods| {
         pods.sort_by_key(|pod| pod.created_at);
         pods

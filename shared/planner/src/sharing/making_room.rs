@@ -8,7 +8,7 @@ use spotfall_core::names::SELFTEST_GROUP;
 use spotfall_core::offering::Offering;
 use spotfall_core::reason::{Decision, DisruptionReason, Limit, WaitReason};
 use spotfall_core::time::{Timestamp, minutes};
-use spotfall_core::units::InstanceId;
+use spotfall_core::units::{InstanceId, count};
 
 use crate::caps::{Surge, Usage};
 use crate::cluster::ManagedNode;
@@ -89,8 +89,11 @@ impl<'a> Sharing<'a> {
         let checkpoint = scheduler.checkpoint(&cx.sizes);
         let (mut chosen, mut tried) = (Vec::new(), BTreeSet::new());
         while let Some(limit) = wanted.iter().find_map(|offering| future.passed(offering, 0, Surge::NONE)) {
-            let candidates =
-                cluster.members().filter(|node| eases(&limit, node.offering, &future) && !tried.contains(node.id));
+            let needed_for_moves = groups_whose_idle_nodes_are_replacements(cx, &tried);
+            let candidates = cluster.members().filter(|node| {
+                let is_a_replacement = node.is_idle() && needed_for_moves.contains(node.group());
+                eases(&limit, node.offering, &future) && !tried.contains(node.id) && !is_a_replacement
+            });
             let candidates =
                 candidates.filter_map(|node| Some((node, self.way(cx, scheduler, node, &taker, &future)?)));
             let Some((node, way)) = candidates.min_by_key(|(node, way)| (way.harm(), self.rank(node, &future, now)))
@@ -197,6 +200,18 @@ impl<'a> Sharing<'a> {
             }
         }
     }
+}
+
+/// A moving node is counted as gone already, and goes only if its replacement stays. To take that would free nothing, and
+/// the move would buy another.
+fn groups_whose_idle_nodes_are_replacements<'a>(cx: &Context<'a>, taken: &BTreeSet<&InstanceId>) -> BTreeSet<&'a str> {
+    let Context { cluster, disruptions, sizes, .. } = cx;
+    let stays = |node: &&ManagedNode| {
+        !(disruptions.is_draining(node) || disruptions.is_moving(node) || taken.contains(node.id))
+    };
+    let idle = |group| count(cluster.members_of(group).filter(|node| node.is_idle()).filter(stays));
+    let groups = cluster.groups.keys().map(String::as_str);
+    groups.filter(|group| sizes.soon_moved(group) > 0 && idle(group) <= sizes.soon_moved(group)).collect()
 }
 
 /// Whether one node fewer of the offering would help under `limit`.

@@ -33,6 +33,19 @@ fn an_idle_node_gives_its_gpu_to_a_waiting_group_at_once() {
 }
 
 #[test]
+fn a_replacement_in_the_surge_is_not_taken_for_a_group_that_it_would_give_no_room() {
+    let document = |instance_type: &str| {
+        let main = json!({ "instance_types": [instance_type] });
+        changed(two_groups(2, main, json!({})), json!({ "gpu_policy_surge": 1 }))
+    };
+    let mut story = Story::new(document("g5.xlarge"), &[PLENTY]);
+    story.deploy(APP, in_group("main", 2)).run(minutes(10)).deploy("other", in_group("other", 1));
+    story.put_spec(document("g6.xlarge")).run(minutes(45));
+    assert!(story.instances().iter().all(|instance| instance.instance_type == "g6.xlarge"));
+    assert_eq!((story.ready(), story.ever_launched()), (2, 4));
+}
+
+#[test]
 fn a_higher_priority_takes_from_a_preemptible_group_down_to_its_min_size() {
     let mut story =
         Story::new(two_groups(4, json!({ "preemptible": true, "min_size": 1 }), json!({ "priority": 1 })), &[PLENTY]);

@@ -139,3 +139,12 @@ fn a_node_that_is_too_dear_and_holds_all_the_replicas_is_not_drained_again_and_a
     assert_eq!(story.run(minutes(60)).evictions(), 0);
     assert!(matches!(story.blockers()[..], [Blocker::FitsNowhereElse { .. }]));
 }
+
+#[test]
+fn a_stuck_rollout_of_a_pod_that_never_binds_is_one_workload_to_try_for() {
+    let mut story = Story::new(fleet(8, json!({ "scale_down_after": "1m" })), &[PLENTY]);
+    story.deploy(APP, unbindable(1));
+    story.run(seconds(1)).world().cluster.roll_out(APP);
+    assert_eq!((story.run(minutes(10)).pods(), story.ever_launched()), (2, 2));
+    assert_eq!(story.run(minutes(70)).ever_launched(), 3, "after the first try, one node is enough to find out");
+}

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use spotfall_core::action::Write;
 use spotfall_core::kubernetes::{Deployment, Pod, Released};
 use spotfall_core::reason::{Blocker, Decision, NoHandOver};
-use spotfall_core::time::{POLL, Timestamp, minutes};
+use spotfall_core::time::{LANDING_TIME, POLL, Timestamp, minutes};
 
 use crate::cluster::{Cluster, ManagedNode};
 use crate::plan::Plan;
@@ -28,6 +28,9 @@ const MAX_REMEMBERED: usize = 200;
 
 /// By the uid of the ReplicaSet.
 pub type Failures = BTreeMap<String, Failure>;
+
+/// By the uid of the pod: when a release was sent that no listing has shown, and that may still land.
+pub type SentReleases = BTreeMap<String, Timestamp>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
@@ -52,6 +55,8 @@ struct Replicas {
     /// Released or not.
     ready: u32,
     released: u32,
+    /// Those of `owned` whose release may still land.
+    in_doubt: u32,
     /// How many have to stay Ready: the most that its released pods name, or that it owns now.
     to_keep: u32,
 }
@@ -59,6 +64,7 @@ struct Replicas {
 pub(super) struct HandOvers<'a> {
     cluster: &'a Cluster<'a>,
     pub failures: Failures,
+    pub sent: SentReleases,
     by_controller: HashMap<&'a str, Replicas>,
     /// The uids of the released pods that this plan goes on with.
     wanted: HashSet<&'a str>,
@@ -69,7 +75,8 @@ pub(super) struct HandOvers<'a> {
 }
 
 impl<'a> HandOvers<'a> {
-    pub fn new(cluster: &'a Cluster<'a>, mut failures: Failures) -> Self {
+    pub fn new(cluster: &'a Cluster<'a>, mut failures: Failures, mut sent: SentReleases) -> Self {
+        sent.retain(|_, at| cluster.now.since(*at) <= LANDING_TIME);
         failures.retain(|_, failure| cluster.now.since(failure.at) < REMEMBERED_FOR);
         let mut by_controller = HashMap::<_, Replicas>::new();
         let pods = cluster.kubernetes.iter().filter(|_| cluster.deployments.are_listed).flat_map(|view| &view.pods);
@@ -82,16 +89,21 @@ impl<'a> HandOvers<'a> {
             replicas.ready += u32::from(pod.ready);
             match pod.released {
                 Some(released) => {
+                    sent.remove(&pod.uid);
                     (replicas.released, replicas.to_keep) =
                         (replicas.released + 1, replicas.to_keep.max(released.ready_replicas))
                 }
-                None => replicas.owned += 1,
+                None => {
+                    replicas.owned += 1;
+                    replicas.in_doubt += u32::from(sent.contains_key(&pod.uid));
+                }
             }
         }
         for replicas in by_controller.values_mut() {
             replicas.to_keep = replicas.to_keep.max(replicas.ready.saturating_sub(replicas.released));
         }
-        HandOvers { cluster, failures, by_controller, wanted: HashSet::new(), overlapping, released_in: HashSet::new() }
+        let (wanted, released_in) = Default::default();
+        HandOvers { cluster, failures, sent, by_controller, wanted, overlapping, released_in }
     }
 
     pub fn way(&self, pod: &'a Pod) -> Way<'a> {
@@ -119,7 +131,8 @@ impl<'a> HandOvers<'a> {
     /// What a quota has left shows only once the last replacement has been created.
     pub fn has_surge_left(&self, pod: &Pod, deployment: &Deployment) -> bool {
         let namespace = pod.namespace.as_str();
-        self.of(pod).is_some_and(|replicas| replicas.released < deployment.max_surge)
+        let own = u32::from(self.sent.contains_key(&pod.uid));
+        self.of(pod).is_some_and(|it| it.released + it.in_doubt.saturating_sub(own) < deployment.max_surge)
             && !(self.released_in.contains(namespace) && self.cluster.deployments.has_a_quota(namespace))
     }
 
@@ -132,6 +145,10 @@ impl<'a> HandOvers<'a> {
         self.overlapping.insert(&pod.namespace);
         let replicas = self.by_controller.entry(pod.controller().unwrap_or_default()).or_default();
         replicas.released += 1;
+        replicas.in_doubt = replicas.in_doubt.saturating_sub(self.sent.remove(&pod.uid).is_some().into());
+        if self.sent.len() < MAX_REMEMBERED {
+            self.sent.insert(pod.uid.clone(), self.cluster.now);
+        }
         Released { at: self.cluster.now, ready_replicas: replicas.to_keep }
     }
 

@@ -46,6 +46,23 @@ fn an_only_replica_is_evicted_once_its_replacement_is_ready_and_no_node_is_bough
 }
 
 #[test]
+fn a_release_that_may_still_land_counts_against_the_surge() {
+    for (wait, expected) in [(30, "default/app-0"), (31, "default/other")] {
+        let mut case = released();
+        case.view.pods[0].released = None;
+        let mut other = case.view.pods[0].clone();
+        (other.name, other.uid) = ("other".to_owned(), "other".to_owned());
+        case.view.pods.insert(0, other);
+        deployment(&mut case).replicas = 2;
+        let released = case.plan_after(seconds(wait)).decisions.into_iter().filter_map(|decision| match decision {
+            Decision::HandOver { pod, .. } => Some(pod),
+            _ => None,
+        });
+        assert_eq!(Vec::from_iter(released), [expected]);
+    }
+}
+
+#[test]
 fn a_spent_budget_keeps_no_hand_over_from_starting() {
     let mut case = returning();
     case.view.budgets.push(DisruptionBudget { namespace: "default".to_owned(), ..DisruptionBudget::default() });

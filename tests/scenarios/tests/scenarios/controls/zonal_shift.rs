@@ -84,6 +84,18 @@ fn the_zones_nodes_are_left_alone_unless_their_gpus_are_needed_elsewhere() {
 }
 
 #[test]
+fn no_pod_binds_to_an_instance_that_is_shutting_down_when_the_shift_ends() {
+    let mut story = enabled(spec(1, json!({})), 0);
+    story.world().fleet.behaviour.terminating_wait = minutes(2);
+    story.deploy(APP, with_a_volume_in(ZONES[0])).run(minutes(7));
+    shift(&mut story, Some(HOUR)).scale(0).run(minutes(1)).deploy(APP, Workload::gpu(1));
+    story.run_until(minutes(5), |world| world.fleet.running.iter().any(|instance| instance.ends.is_some()));
+    story.run(seconds(30)).world().end_zonal_shift();
+    assert_eq!((story.run(minutes(10)).ready(), story.ever_launched()), (1, 2));
+    assert_eq!(story.world().cluster.past_pods.len(), 1, "only the first workload's pod has ended");
+}
+
+#[test]
 fn no_pod_waits_for_a_node_that_was_booting_there_and_its_failure_stops_nothing() {
     let mut story = enabled(fleet(8, json!({})), 0);
     story.world().fleet.set_spot(ZONES[1], 0);
