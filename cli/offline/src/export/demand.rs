@@ -33,12 +33,13 @@ fn workloads<'p>(periods: &'p [Period], span: &Range<Timestamp>) -> BTreeMap<&'p
     workloads
 }
 
-/// The second of each minute at which the cluster's timer comes, if any pod has ended. An end is put on record by the
-/// next pass, and most passes are the timer's.
+/// The second of each minute at which the cluster's timer comes, if any pod has ended. An end is put on record half
+/// a minute before the pass that saw it, and most passes are the timer's.
 pub(super) fn timers_second(periods: &[Period], span: &Range<Timestamp>) -> Option<i64> {
     let mut ends = BTreeMap::<_, u32>::new();
     for (_, end, _) in workloads(periods, span).values().flat_map(|workload| jobs(&workload.pods)) {
-        *ends.entry(end.0 % TIMER_PERIOD.as_secs().cast_signed()).or_default() += u32::from(end < span.end);
+        let seen_at = end + TIMER_PERIOD / 2;
+        *ends.entry(seen_at.0 % TIMER_PERIOD.as_secs().cast_signed()).or_default() += u32::from(end < span.end);
     }
     ends.into_iter().filter(|(_, ends)| *ends > 0).max_by_key(|(_, ends)| *ends).map(|(second, _)| second)
 }
