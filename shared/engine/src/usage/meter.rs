@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use spotfall_core::kubernetes::ClusterView;
-use spotfall_core::spec::Spec;
+use spotfall_core::spec::{Pricing, Spec};
 use spotfall_core::time::{Timestamp, minutes};
 
 use super::amounts::{Amounts, add, total};
@@ -61,6 +61,10 @@ impl Meter {
 
     pub(super) fn at(&self) -> Timestamp {
         self.at
+    }
+
+    pub(super) fn pricing(&self) -> &Pricing {
+        &self.nodes.pricing
     }
 
     /// The start of its first period. The items before that are all there.

@@ -131,7 +131,7 @@ async fn update(ports: &Reconcile<'_>, visit: &Visit) -> Outcome<()> {
     let paused = visit.endpoint.as_ref().filter(|_| visit.round.is_none() && spec.lifecycle == Lifecycle::Paused);
     let is_unobserved = paused.is_some() || (visit.is_under_way && visit.endpoint.is_some());
     let is_due = meter.wants_a_listing(visit.round.as_ref(), is_unobserved, now);
-    if visit.is_under_way && !is_due {
+    if visit.is_under_way && !is_due && meter.pricing() == &spec.pricing {
         return Ok(());
     }
     let closed = meter.take_closed();

@@ -24,7 +24,7 @@ pub(super) const STILL_LISTED: Duration = minutes(60);
 #[serde(default)]
 pub(super) struct Nodes {
     pools: Vec<Pool>,
-    pricing: Pricing,
+    pub pricing: Pricing,
     /// What held before that, and until when. A launch or an end from then can still be listed late.
     earlier: (Pricing, Timestamp),
 }

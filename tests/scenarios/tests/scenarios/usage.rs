@@ -109,6 +109,15 @@ fn passes_that_use_all_their_time_for_hours_still_have_their_nodes_counted() {
 }
 
 #[test]
+fn prices_that_hold_for_a_few_minutes_of_slow_passes_are_counted() {
+    let with = |discount: &str| changed(fleet(4, json!({})), json!({ "on_demand_discount": discount }));
+    let mut story = Story::new(with("10%"), &[0]);
+    story.scale(2).run(minutes(12)).world().call_time = seconds(6);
+    story.put_spec(with("60%")).run(minutes(4)).put_spec(with("20%")).run(minutes(4)).world().call_time = seconds(0);
+    assert_exact(story.run(minutes(2)));
+}
+
+#[test]
 fn a_type_that_has_left_the_spec_keeps_its_price_while_its_nodes_stay() {
     for mode in MODES {
         let mut story = Story::new(in_mode(mode, 4, json!({})), &[PLENTY]);
