@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use aws_lambda_events::sqs::SqsBatchResponse;
 use futures::channel::oneshot;
-use futures::future::OptionFuture;
+use futures::future::{LocalBoxFuture, OptionFuture};
 use serde_json::Value;
 use spotfall_core::announce;
 use spotfall_core::layout::Fleets;
@@ -58,7 +58,12 @@ pub struct Reconcile<'a> {
 }
 
 impl Reconcile<'_> {
-    pub async fn handle(&self, batch: &Value) -> SqsBatchResponse {
+    /// Boxed, or every crate that awaits it would compile the whole pass again.
+    pub fn handle<'s>(&'s self, batch: &'s Value) -> LocalBoxFuture<'s, SqsBatchResponse> {
+        Box::pin(self.serve(batch))
+    }
+
+    async fn serve(&self, batch: &Value) -> SqsBatchResponse {
         let started = self.context.clock.now();
         let worker = Worker {
             context: self.context,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use aws_lambda_events::streams::{DynamoDbBatchItemFailure, DynamoDbEventResponse};
+use futures::future::LocalBoxFuture;
 use serde_json::Value;
 
 use super::{dead_letter, pass_over, wake};
@@ -20,7 +21,12 @@ pub struct SpecChange<'a> {
 }
 
 impl SpecChange<'_> {
-    pub async fn handle(&self, batch: &Value) -> DynamoDbEventResponse {
+    /// Boxed, or every crate that awaits it would compile the reading of specs again.
+    pub fn handle<'s>(&'s self, batch: &'s Value) -> LocalBoxFuture<'s, DynamoDbEventResponse> {
+        Box::pin(self.serve(batch))
+    }
+
+    async fn serve(&self, batch: &Value) -> DynamoDbEventResponse {
         let mut response = DynamoDbEventResponse::default();
         let mut seen = BTreeSet::new();
         for record in events::parse(batch) {

@@ -27,6 +27,7 @@ use std::time::Duration;
 use aws_lambda_events::sqs::SqsBatchResponse;
 pub use halt::Halt;
 
+use futures::future::LocalBoxFuture;
 use serde_json::Value;
 use spotfall_core::foundation::AlarmSettings;
 use spotfall_core::spec::{Lifecycle, Spec};
@@ -87,7 +88,8 @@ pub struct Provision<'a> {
 }
 
 impl Provision<'_> {
-    pub async fn handle(&self, batch: &Value) -> SqsBatchResponse {
+    /// Boxed, or every crate that awaits it would compile the whole provisioner again.
+    pub fn handle<'s>(&'s self, batch: &'s Value) -> LocalBoxFuture<'s, SqsBatchResponse> {
         let worker = Worker {
             context: self.context,
             table: self.table,
@@ -95,7 +97,7 @@ impl Provision<'_> {
             name: "provision",
             lease: LEASE,
         };
-        worker.serve(batch, async |store| self.run(store).await).await
+        Box::pin(async move { worker.serve(batch, async |store| self.run(store).await).await })
     }
 
     async fn run(&self, store: Store<'_>) -> Outcome<Option<Timestamp>> {
