@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import re
 import shutil
@@ -7,6 +8,7 @@ import tarfile
 import zipfile
 
 import pytest
+from harness.deployment import create_stack, sam_deploy
 from harness.processes import run
 from harness.stack import CLUSTER, ZONES, local_stack
 from harness.support import BUILD, ROOT, example
@@ -17,6 +19,8 @@ os.environ.pop("AWS_PROFILE", None)
 # pytest removes PYTEST_CURRENT_TEST between tests. A stack's thread that is walking the environment then, as requests
 # and botocore do to find proxies, fails with a KeyError.
 pytest.MonkeyPatch().setattr("_pytest.runner._update_current_test_var", lambda *_: None)
+# botocore's models are millions of objects, which the collector would otherwise walk again and again.
+gc.set_threshold(50_000)
 
 
 def watched(running):
@@ -39,7 +43,7 @@ def audited_stack(*arguments, **options):
 
 @pytest.fixture(scope="session")
 def zipped(tmp_path_factory):
-    """What `sam build` made, with the functions zipped once, since that is half the work of each `sam deploy`."""
+    """What `sam build` made, with the functions zipped once for all stacks."""
     folder = tmp_path_factory.mktemp("zipped")
     shutil.copy(ROOT / "samconfig.toml", folder)
     build = shutil.copytree(ROOT / BUILD, folder / BUILD, ignore=shutil.ignore_patterns("*Function"))
@@ -58,6 +62,7 @@ def new_stack(tmp_path_factory, zipped):
 
         def start(*parameters, name=CLUSTER, zones=ZONES, source=zipped, **options):
             folder = tmp_path_factory.mktemp(name)
+            options.setdefault("deploy", create_stack if source == zipped else sam_deploy)
             stack = running.enter_context(audited_stack(folder, name, zones, *parameters, source=source, **options))
             return running.enter_context(contextlib.contextmanager(watched)(stack))
 

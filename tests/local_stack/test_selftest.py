@@ -13,6 +13,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from harness.cloudwatch import CloudWatch
+from harness.deployment import create_stack
 from harness.ec2_face import tag_map
 from harness.fleet import BEHAVIOUR, Refused
 from harness.gpus import A10G, Gpus
@@ -83,7 +84,7 @@ def add_pod(stack, name, group, device="nvidia.com/gpu", count=1):
 def running(tmp_path_factory, zipped):
     """A created cluster that uses all that the selftest checks, with three pods of the user's and none on Spot."""
     folder, parameters = tmp_path_factory.mktemp("selftest"), ["CreateNetwork=true", "AllowAutoMode=true"]
-    with local_stack(folder, CLUSTER, [*ZONES, "us-east-1c"], *parameters, source=zipped) as stack:
+    with local_stack(folder, CLUSTER, [*ZONES, "us-east-1c"], *parameters, source=zipped, deploy=create_stack) as stack:
         stack.use_the_deployments_network()
         stack.fleet("behave", behaviour=QUICK)
         stack.add_auto_mode_node()

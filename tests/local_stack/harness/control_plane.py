@@ -16,6 +16,8 @@ from .processes import server
 from .support import LOOPBACK, PATIENCE, TOOLS, free_port, wait_for
 
 BINARIES = TOOLS / "kubernetes/bin"
+# These servers are small and short-lived, so they get memory in exchange for time.
+GO_SETTINGS = {"GOGC": "400"}
 
 
 class Kubernetes:
@@ -30,14 +32,19 @@ class Kubernetes:
         for name in ("kube-scheduler", "kube-controller-manager"):
             self.processes[name].kill()
 
+    def session(self):
+        """One for each thread."""
+        if not hasattr(self.sessions, "session"):
+            self.sessions.session = requests.Session()
+            self.sessions.session.trust_env = False
+        return self.sessions.session
+
     def request(self, method, path, body=None, missing_ok=False):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": kind}
         data = None if body is None else json.dumps(body)
-        reply = (
-            vars(self.sessions)
-            .setdefault("session", requests.Session())
-            .request(method, self.url + path, data=data, headers=headers, verify=self.certificates, timeout=PATIENCE)
+        reply = self.session().request(
+            method, self.url + path, data=data, headers=headers, verify=self.certificates, timeout=PATIENCE
         )
         assert reply.ok or (missing_ok and reply.status_code == 404), f"{method} {path}: {reply.text}"
         return reply.json()
@@ -98,7 +105,8 @@ class Kubernetes:
         """It serves before it is ready, and the controller manager waits only ten seconds for that before it quits."""
         with contextlib.suppress(OSError):
             headers = {"Authorization": f"Bearer {self.token}"}
-            return requests.get(f"{self.url}/readyz", headers=headers, verify=self.certificates, timeout=PATIENCE).ok
+            url = f"{self.url}/readyz"
+            return self.session().get(url, headers=headers, verify=self.certificates, timeout=PATIENCE).ok
         return False
 
     def endpoint(self):
@@ -149,7 +157,8 @@ def control_plane(folder, authenticator_url=None, controllers=()):
         running.callback(shutil.rmtree, folder / "etcd", ignore_errors=True)
 
         def start(name, *flags):
-            client.processes[name] = running.enter_context(server(folder / f"{name}.log", BINARIES / name, *flags))
+            started = server(folder / f"{name}.log", BINARIES / name, *flags, env=GO_SETTINGS)
+            client.processes[name] = running.enter_context(started)
 
         start(
             "etcd",

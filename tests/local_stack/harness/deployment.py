@@ -1,8 +1,9 @@
-"""Spotfall, put on ministack by `sam deploy`."""
+"""Spotfall, deployed on ministack."""
 
 import contextlib
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -13,17 +14,19 @@ from boto3.dynamodb.conditions import Key
 from botocore.config import Config
 
 from .processes import run, server
-from .support import ACCOUNT, LOOPBACK, PATIENCE, REGION, ROOT, TOOLS, free_port, wait_for
+from .support import ACCOUNT, BUILD, LOOPBACK, PATIENCE, REGION, ROOT, TOOLS, free_port, wait_for
 
 STACK = "spotfall"
 SERVICES = ("cloudformation", "cloudwatch", "ec2", "events", "iam", "kms", "lambda", "logs", "s3", "sns", "sqs")
 ON_THE_FACE = ("ARC_ZONAL_SHIFT", "EKS", "EC2", "AUTO_SCALING", "FIS", "PRICING", "SERVICE_QUOTAS", "SSM")
+# A session takes a second to read the API models, so all deployments share one.
+SESSION = boto3.Session("test", "test", region_name=REGION)
 
 
 class Deployment:
     def __init__(self, url, environment):
         self.url, self.environment = url, environment
-        self.session = boto3.Session("test", "test", region_name=REGION)
+        self.session = SESSION
         options = {"endpoint_url": url, "config": Config(read_timeout=PATIENCE)}
         self.clients = {name: self.session.client(name, **options) for name in SERVICES}
         [stack] = self.clients["cloudformation"].describe_stacks(StackName=STACK)["Stacks"]
@@ -143,6 +146,31 @@ def sam_deploy(source, parameters, environment):
     overrides = ["--parameter-overrides", *parameters] if parameters else []
     command = [TOOLS / "build/bin/sam", "deploy", "--no-progressbar", *overrides]
     run(command, cwd=source, env=environment, timeout=PATIENCE)
+
+
+def create_stack(source, parameters, environment):
+    """As `sam_deploy` for zipped functions, without the seven seconds that SAM itself takes."""
+    url = environment["AWS_ENDPOINT_URL"]
+    s3, cloudformation = (SESSION.client(name, endpoint_url=url) for name in ("s3", "cloudformation"))
+    s3.create_bucket(Bucket="code")
+
+    def uploaded(found):
+        key, name = found.groups()
+        s3.put_object(Bucket="code", Key=name, Body=(source / BUILD / name).read_bytes())
+        return f"{key}: {'s3:/' if key == 'CodeUri' else url}/code/{name}"
+
+    template = (source / BUILD / "template.yaml").read_text()
+    template = re.sub(r"(CodeUri|TemplateURL): (\w+\.zip|\w+/template\.yaml)", uploaded, template)
+    s3.put_object(Bucket="code", Key="template.yaml", Body=template)
+    pairs = [parameter.split("=", 1) for parameter in parameters]
+    cloudformation.create_stack(
+        StackName=STACK,
+        TemplateURL=f"{url}/code/template.yaml",
+        Parameters=[{"ParameterKey": key, "ParameterValue": value} for key, value in pairs],
+        Capabilities=["CAPABILITY_IAM", "CAPABILITY_AUTO_EXPAND"],
+    )
+    waiter = cloudformation.get_waiter("stack_create_complete")
+    waiter.wait(StackName=STACK, WaiterConfig={"Delay": 0.5, "MaxAttempts": 2 * PATIENCE})
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Starts ministack with what its CloudFormation lacks, and a record of the actions that it authorises."""
 
+import gc
 import json
 import os
 import uuid
@@ -84,6 +85,7 @@ def recording(enforce):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)
     for kind in PLACEHOLDERS:
         _RESOURCE_HANDLERS[kind] = {"create": placeholder, "delete": lambda *_: None}
     _RESOURCE_HANDLERS["AWS::EMRContainers::VirtualCluster"] = {"create": virtual_cluster, "delete": lambda *_: None}
