@@ -97,7 +97,7 @@ fn take_steps(cx: &mut Context, memory: &mut StepMemory) {
 
         let scheduler = &mut Scheduler::new(cx.cluster, view, &cx.sizes, &cx.disruptions, &mut memory.templates);
         let at_limit = scale_out::launch_nodes(cx, scheduler, view, &mut memory.scale_out);
-        let for_pods = spares::ForPods::of(scheduler);
+        let for_pods = spares::ForPods::of(scheduler, &cx.sizes);
         moves::replace_nodes(cx, scheduler, &at_limit, &mut memory.moves);
         spares::keep(cx, scheduler, &for_pods, |group| at_limit.contains_key(group));
         shrink::remove_what_is_idle(cx, scheduler, |offering| memory.launches.open_since(offering));

@@ -13,6 +13,7 @@ use spotfall_core::time::minutes;
 use spotfall_core::units::count;
 
 use crate::backoff::Rollout;
+use crate::caps::Sizes;
 use crate::cluster::ManagedNode;
 use crate::context::Context;
 use crate::scheduling::{Headroom, NodeInfo, Scheduler, Score};
@@ -20,13 +21,27 @@ use crate::scheduling::{Headroom, NodeInfo, Scheduler, Score};
 /// A spare that goes first is missing for a boot, so Spot that has refused gets this long to come back.
 const SPOT_REST: Duration = minutes(30);
 
-/// By position, the nodes that pods are waiting for. One that only a move waits for is still a spare, since a pod that
-/// loses its node can have it.
-pub(crate) struct ForPods(Vec<bool>);
+/// The nodes that pods are waiting for. One that only a move waits for is still a spare, since a pod that loses its node
+/// can have it.
+pub(crate) struct ForPods<'a> {
+    claimed: Vec<bool>,
+    /// The groups in which EC2 has yet to choose the zone of such a node.
+    zone_unknown: BTreeSet<&'a str>,
+}
 
-impl ForPods {
-    pub fn of(scheduler: &Scheduler) -> ForPods {
-        ForPods(scheduler.nodes().iter().map(|info| info.claimed).collect())
+impl<'a> ForPods<'a> {
+    pub fn of(scheduler: &Scheduler, sizes: &Sizes<'a>) -> Self {
+        let choices = sizes.launches().iter().map(|launch| &launch.choice);
+        let open =
+            choices.filter(|it| it.best.is_spot() && it.alternatives.iter().any(|other| other.zone != it.best.zone));
+        ForPods {
+            claimed: scheduler.nodes().iter().map(|info| info.claimed).collect(),
+            zone_unknown: open.map(|choice| choice.best.group).collect(),
+        }
+    }
+
+    fn has(&self, position: usize) -> bool {
+        self.claimed.get(position) == Some(&true)
     }
 }
 
@@ -61,7 +76,7 @@ pub(crate) fn keep<'a>(
         let at_least = |fitness| spares.iter().filter(|spare| spare.fitness <= fitness).count().min(wanted);
         let (good, usable) = (at_least(Fitness::Good), at_least(Fitness::Fallback));
         let (needed, for_spot) = (wanted - usable, usable - good);
-        let has_room = good == wanted || is_at_limit(name) || launch(cx, scheduler, name, needed, for_spot);
+        let has_room = good == wanted || is_at_limit(name) || launch(cx, scheduler, for_pods, name, needed, for_spot);
         // With no room for a better one beside it, the worst has to go first.
         let goes_first = !has_room
             && spares.len() == wanted
@@ -94,7 +109,7 @@ fn find<'a>(cx: &Context<'a>, scheduler: &Scheduler<'a>, for_pods: &ForPods, gro
     let mut surplus = BTreeMap::new();
     let spare = |(position, info): (usize, &NodeInfo<'a>)| {
         let offering = info.offering.filter(|offering| offering.group == group && !offering.is_retired())?;
-        let is_taken = for_pods.0.get(position) == Some(&true)
+        let is_taken = for_pods.has(position)
             || info.managed.is_some_and(|node| !node.is_idle() || cx.disruptions.is_moving(node));
         if is_taken || !info.open {
             return None;
@@ -130,20 +145,40 @@ fn is_to_replace(cx: &Context, node: &ManagedNode) -> bool {
         || (is_out_of_date && !matches!(cx.backoff.rollout(node.offering), Rollout::Stopped { .. }))
 }
 
+/// How many of the group's nodes in each zone have work, have work coming, or are at risk.
+fn work_by_zone<'a>(
+    cx: &Context<'a>,
+    scheduler: &Scheduler<'a>,
+    for_pods: &ForPods,
+    group: &str,
+) -> BTreeMap<&'a str, u64> {
+    let counts = |node: &ManagedNode| !node.is_idle() || node.is_at_risk();
+    let working = cx.cluster.members_of(group).filter(|node| counts(node)).map(|node| node.offering);
+    let awaited = scheduler.nodes().iter().enumerate();
+    let awaited = awaited.filter(|(position, info)| for_pods.has(*position) && !info.managed.is_some_and(counts));
+    let mut work_in = BTreeMap::new();
+    for offering in working.chain(awaited.filter_map(|(_, info)| info.offering)).filter(|it| it.group == group) {
+        *work_in.entry(offering.zone).or_default() += 1;
+    }
+    work_in
+}
+
 /// Launches `needed` nodes on any capacity, and `for_spot` more only if they are no fallback. Returns false if a limit
 /// keeps it from launching any.
 fn launch<'a>(
     cx: &mut Context<'a>,
     scheduler: &mut Scheduler<'a>,
+    for_pods: &ForPods,
     group: &str,
     needed: usize,
     for_spot: usize,
 ) -> bool {
-    let cluster = cx.cluster;
-    let mut work_in = BTreeMap::<_, u64>::new();
-    for node in cluster.members_of(group).filter(|node| !node.is_idle() || node.is_at_risk()) {
-        *work_in.entry(node.offering.zone).or_default() += 1;
+    // The pass that follows every fleet call knows which zones to keep away from.
+    if for_pods.zone_unknown.contains(group) {
+        return true;
     }
+    let cluster = cx.cluster;
+    let work_in = work_by_zone(cx, scheduler, for_pods, group);
     let largest = cluster.members_of(group).flat_map(|node| node.work()).max_by_key(|pod| &pod.requirements.requests);
     let needs = largest.map(|pod| scheduler.requirements(pod));
     let mut offerings: Vec<_> = cluster.offerings_of(group).filter(|offering| !offering.is_retired()).collect();

@@ -59,6 +59,19 @@ fn the_fleet_for_a_spare_names_the_zone_of_the_work_only_once_the_others_have_re
 }
 
 #[test]
+fn a_spare_that_is_wanted_together_with_a_pods_node_keeps_away_from_the_zone_that_the_fleet_gives() {
+    for spot in [[0, PLENTY, PLENTY], [PLENTY, 0, PLENTY], [PLENTY, PLENTY, 0], [PLENTY; 3]] {
+        for ignores_priority in [false, true] {
+            let behaviour = Behaviour { ignores_priority, ..Behaviour::default() };
+            let mut story = Story::with(with_spares("fleet", 8, 1), &spot, behaviour, 1);
+            let zones = story.scale(1).run(seconds(5)).zones();
+            assert!(matches!(&zones[..], [one, other] if one != other), "{zones:?} with Spot {spot:?}");
+            assert_eq!((story.run(minutes(10)).ready(), story.ever_launched(), spares(&story)), (1, 2, 1));
+        }
+    }
+}
+
+#[test]
 fn with_a_spare_and_hand_over_a_notice_costs_a_quick_pod_nothing() {
     for mode in MODES {
         let mut story = Story::new(in_mode(mode, 8, json!({ "spare_nodes": 1, "hand_over": true })), &[PLENTY; 2]);
