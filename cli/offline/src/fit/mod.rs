@@ -55,7 +55,7 @@ struct Launch<'a> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Report, Refusal> {
-    let spec = Spec { lifecycle: Lifecycle::Active, ..document::read(&arguments.spec)?.accept()? };
+    let spec = Spec { lifecycle: Lifecycle::Observe, ..document::read(&arguments.spec)?.accept()? };
     let manifests = manifests::read(&spec, &arguments.files)?;
     let (mut warnings, passed_over) =
         (Vec::from_iter(manifests.warnings.clone()), Vec::from_iter(manifests.passed_over.clone()));

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use spotfall_core::offering::Offering;
 use spotfall_core::reason::{LaunchCause, Subject};
+use spotfall_core::spec::Lifecycle;
 use spotfall_core::time::minutes;
 use spotfall_core::units::count;
 
@@ -173,11 +174,11 @@ fn launch<'a>(
     needed: usize,
     for_spot: usize,
 ) -> bool {
-    // The pass that follows every fleet call knows which zones to keep away from.
-    if for_pods.zone_unknown.contains(group) {
+    let cluster = cx.cluster;
+    // The pass that follows a fleet call knows which zones to keep away from. An observer makes no such call.
+    if for_pods.zone_unknown.contains(group) && cluster.spec.lifecycle == Lifecycle::Active {
         return true;
     }
-    let cluster = cx.cluster;
     let work_in = work_by_zone(cx, scheduler, for_pods, group);
     let largest = cluster.members_of(group).flat_map(|node| node.work()).max_by_key(|pod| &pod.requirements.requests);
     let needs = largest.map(|pod| scheduler.requirements(pod));
