@@ -134,8 +134,9 @@ async fn store_notice(
 ) -> Outcome<()> {
     let Some(pool) = instance.pool() else { return Ok(()) };
     let notice = Notice { pool, deadline: issued_at.min(now) + Notice::WARNING };
-    // An instance that still runs long after a replayed notice is not being reclaimed.
-    if !instance.is_alive() || now >= notice.overdue_at() {
+    // An instance that still runs long after a replayed notice is not being reclaimed. One that has ended
+    // already still counts against its pool, which would otherwise seem to have lasted.
+    if now >= notice.overdue_at() {
         return Ok(());
     }
     tracing::info!(cluster = store.cluster, instance = %instance.id, deadline = %notice.deadline, "Spot notice");

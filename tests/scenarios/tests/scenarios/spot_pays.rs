@@ -10,7 +10,10 @@ use spotfall_sim::{START, Simulation};
 use crate::prelude::*;
 
 fn replay(weather: Weather, spot_price_ratio: f64, workload: Workload, length: Duration) -> Summary {
-    let behaviour = Behaviour { spot_price_ratio, ..Behaviour::default() };
+    replay_with(Behaviour { spot_price_ratio, ..Behaviour::default() }, weather, workload, length)
+}
+
+fn replay_with(behaviour: Behaviour, weather: Weather, workload: Workload, length: Duration) -> Summary {
     let mut story = Story(Simulation::new(spec(8, json!({})), weather, behaviour, 1).expect("it is provisioned"));
     story.deploy(APP, Workload { restartable: true, ..workload }).run(length);
     let world = story.world();
@@ -29,6 +32,15 @@ fn spot_that_is_always_somewhere_but_never_lasts_is_given_up() {
         let summary = replay(weather, 0.4, starting_in(start, 4), length);
         assert!(summary.served > served && summary.cost_ratio < Some(1.05), "{summary:?}");
     }
+}
+
+#[test]
+fn it_is_given_up_too_when_each_notice_comes_only_as_its_instance_ends() {
+    let length = minutes(12 * 60);
+    let behaviour = Behaviour { notice: Duration::ZERO, ..Behaviour::default() };
+    let weather = Weather::periodic(&ZONES, minutes(30), minutes(30), minutes(20), length);
+    let summary = replay_with(behaviour, weather, Workload::gpu(4), length);
+    assert!(summary.served > 0.95 && summary.cost_ratio < Some(1.05), "{summary:?}");
 }
 
 #[test]
