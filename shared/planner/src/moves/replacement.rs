@@ -12,6 +12,7 @@ use spotfall_core::reason::DisruptionReason::{
 };
 use spotfall_core::reason::{Blocker, LaunchCause, Limit, WaitReason};
 use spotfall_core::time::{Timestamp, minutes};
+use spotfall_core::units::count;
 
 use super::prepaid::Standing;
 use super::reasons::is_above_max_spot_price;
@@ -108,18 +109,22 @@ impl<'a> Replacement<'a> {
         for (index, pod) in pods.iter().enumerate() {
             let is_broken = |info: &NodeInfo| info.managed.is_some_and(|node| cx.disruptions.is_broken(node));
             let needs = self.requirements(scheduler, pod);
+            let only_spares_are_left = self.only_spares_are_left(scheduler);
             let offers = scheduler.nodes().iter().enumerate().filter_map(|(position, info)| {
                 let at = trusted[info.offering?.index].filter(|_| self.takes(cx, info, &needs, &room))?;
-                Some((is_broken(info), at.max(now), position))
+                // On probation it is still empty, and so serves as both.
+                let is_spare = only_spares_are_left && self.is_empty_target(info) && at <= now;
+                Some((is_spare, is_broken(info), at.max(now), position))
             });
-            let position = match offers.min() {
-                // Passing it over would buy node after node if they all break. Its repair has a back-off.
-                Some((is_broken, _, position)) => {
-                    room.coming |= is_broken;
-                    position
-                }
-                None => self.launch(cx, scheduler, &mut room, &trusted, &pods[index..])?,
+            let (is_broken, position) = match offers.min() {
+                Some((false, is_broken, _, position)) => (is_broken, position),
+                spare => match (self.launch(cx, scheduler, &mut room, &trusted, &pods[index..]), spare) {
+                    (Err(Failure::Blocked(Blocker::NoRoom { .. })), Some((_, is_broken, _, at))) => (is_broken, at),
+                    (launched, _) => (false, launched?),
+                },
             };
+            // Passing it over would buy node after node if they all break. Its repair has a back-off.
+            room.coming |= is_broken;
             room.count_on(&scheduler.nodes()[position], &trusted, now);
             scheduler.claim(position, pod, 1);
         }
@@ -139,6 +144,18 @@ impl<'a> Replacement<'a> {
             return Err(Failure::Blocked(Blocker::NoRoom { limit }));
         }
         Ok(room)
+    }
+
+    /// A return that took a spare would save nothing if Spot had no more, as the next spare would be On-Demand. So it buys
+    /// another node first, unless a limit leaves no room for that.
+    fn only_spares_are_left(&self, scheduler: &Scheduler) -> bool {
+        let wanted = self.node.offering.settings.map_or(0, |group| group.spare_nodes);
+        let empty = scheduler.nodes().iter().filter(|info| self.is_empty_target(info));
+        self.reason == ReturnToSpot && wanted > 0 && count(empty) <= wanted
+    }
+
+    fn is_empty_target(&self, info: &NodeInfo) -> bool {
+        info.empty && info.open && info.managed.is_some_and(|node| self.is_target(node.offering))
     }
 
     fn trusted_at(&self, cx: &Context, offering: &Offering) -> Option<Timestamp> {

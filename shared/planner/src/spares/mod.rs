@@ -19,7 +19,7 @@ use crate::cluster::ManagedNode;
 use crate::context::Context;
 use crate::scheduling::{Headroom, NodeInfo, Scheduler, Score};
 
-/// A spare that goes first is missing for a boot, so Spot that has refused gets this long to come back.
+/// How long Spot that has refused gets to come back, before a spare goes first for it or changes zones.
 const SPOT_REST: Duration = minutes(30);
 
 /// The nodes that pods are waiting for. One that only a move waits for is still a spare, since a pod that loses its node
@@ -51,16 +51,29 @@ impl<'a> ForPods<'a> {
 enum Fitness {
     Prepaid,
     Good,
+    /// It would be interrupted together with the work, and is kept until another zone has Spot.
+    BesideWork,
     /// It is kept until Spot can be had.
     Fallback,
     /// It has drifted, or AWS has scheduled its end.
     ToReplace,
 }
 
+/// How many of a group's nodes in each zone have work, have work coming, or are at risk.
+type WorkByZone<'a> = BTreeMap<&'a str, u64>;
+
 struct Spare {
     fitness: Fitness,
     is_ready: bool,
     position: usize,
+}
+
+/// How many spares to launch, by what they have to improve on.
+#[derive(Clone, Copy)]
+struct Wanted {
+    on_anything: usize,
+    on_spot: usize,
+    in_another_zone: usize,
 }
 
 /// `is_at_limit` says whether pods that could run in a group are waiting at a limit.
@@ -73,17 +86,19 @@ pub(crate) fn keep<'a>(
     let cluster = cx.cluster;
     for (name, group) in cluster.groups.iter().filter(|(_, group)| group.spare_nodes > 0) {
         let wanted = group.spare_nodes as usize;
-        let spares = find(cx, scheduler, for_pods, name);
+        let work_in = work_by_zone(cx, scheduler, for_pods, name);
+        let spares = find(cx, scheduler, for_pods, name, &work_in);
         let at_least = |fitness| spares.iter().filter(|spare| spare.fitness <= fitness).count().min(wanted);
-        let (good, usable) = (at_least(Fitness::Good), at_least(Fitness::Fallback));
-        let (needed, for_spot) = (wanted - usable, usable - good);
-        let has_room = good == wanted || is_at_limit(name) || launch(cx, scheduler, for_pods, name, needed, for_spot);
+        let [good, cheap, usable] = [Fitness::Good, Fitness::BesideWork, Fitness::Fallback].map(at_least);
+        let new = Wanted { on_anything: wanted - usable, on_spot: usable - cheap, in_another_zone: cheap - good };
+        let has_room = good == wanted || is_at_limit(name) || launch(cx, scheduler, for_pods, name, new, &work_in);
         // With no room for a better one beside it, the worst has to go first.
         let goes_first = !has_room
+            && cheap < wanted
             && spares.len() == wanted
             && spares.iter().all(|spare| spare.is_ready)
             && is_at_rest(cx, name)
-            && (needed > 0 || is_worth_asking_for_spot(cx, name));
+            && (usable < wanted || is_worth_asking_for_spot(cx, name));
         let kept = wanted - usize::from(goes_first);
         // Otherwise one that is being replaced stays until its replacement is Ready.
         let ready = || spares.iter().filter(|spare| spare.is_ready).take(kept);
@@ -98,16 +113,24 @@ fn is_at_rest(cx: &Context, group: &str) -> bool {
     cx.cluster.nodes.iter().all(|node| node.group() != group || !is_leaving(node))
 }
 
-fn is_worth_asking_for_spot(cx: &Context, group: &str) -> bool {
-    let has_rested =
-        |spot: &Offering| cx.backoff.last_failure(spot).is_none_or(|at| cx.cluster.now.since(at) >= SPOT_REST);
-    let mut spot = cx.cluster.offerings_of(group).filter(|offering| offering.is_spot() && offering.is_usable());
-    cx.cluster.groups.get(group).is_some_and(|settings| cx.sizes.on_demand_size(group) > settings.on_demand_floor)
-        && spot.all(has_rested)
+fn has_rested(cx: &Context, spot: &Offering) -> bool {
+    cx.backoff.last_failure(spot).is_none_or(|at| cx.cluster.now.since(at) >= SPOT_REST)
 }
 
-fn find<'a>(cx: &Context<'a>, scheduler: &Scheduler<'a>, for_pods: &ForPods, group: &str) -> Vec<Spare> {
-    let mut surplus = BTreeMap::new();
+fn is_worth_asking_for_spot(cx: &Context, group: &str) -> bool {
+    let mut spot = cx.cluster.offerings_of(group).filter(|offering| offering.is_spot() && offering.is_usable());
+    cx.cluster.groups.get(group).is_some_and(|settings| cx.sizes.on_demand_size(group) > settings.on_demand_floor)
+        && spot.all(|offering| has_rested(cx, offering))
+}
+
+fn find<'a>(
+    cx: &Context<'a>,
+    scheduler: &Scheduler<'a>,
+    for_pods: &ForPods,
+    group: &str,
+    work_in: &WorkByZone,
+) -> Vec<Spare> {
+    let (mut surplus, may_swap) = (BTreeMap::new(), cx.cluster.controls.freeze().is_none());
     let spare = |(position, info): (usize, &NodeInfo<'a>)| {
         let offering = info.offering.filter(|offering| offering.group == group && !offering.is_retired())?;
         let is_taken = for_pods.has(position)
@@ -125,8 +148,10 @@ fn find<'a>(cx: &Context<'a>, scheduler: &Scheduler<'a>, for_pods: &ForPods, gro
             Fitness::ToReplace
         } else if is_prepaid {
             Fitness::Prepaid
-        } else if offering.is_fallback() && cx.cluster.controls.freeze().is_none() {
+        } else if may_swap && offering.is_fallback() {
             Fitness::Fallback
+        } else if may_swap && offering.is_spot() && work_in.contains_key(offering.zone) {
+            Fitness::BesideWork
         } else {
             Fitness::Good
         };
@@ -146,13 +171,7 @@ fn is_to_replace(cx: &Context, node: &ManagedNode) -> bool {
         || (is_out_of_date && !matches!(cx.backoff.rollout(node.offering), Rollout::Stopped { .. }))
 }
 
-/// How many of the group's nodes in each zone have work, have work coming, or are at risk.
-fn work_by_zone<'a>(
-    cx: &Context<'a>,
-    scheduler: &Scheduler<'a>,
-    for_pods: &ForPods,
-    group: &str,
-) -> BTreeMap<&'a str, u64> {
+fn work_by_zone<'a>(cx: &Context<'a>, scheduler: &Scheduler<'a>, for_pods: &ForPods, group: &str) -> WorkByZone<'a> {
     let counts = |node: &ManagedNode| !node.is_idle() || node.is_at_risk();
     let working = cx.cluster.members_of(group).filter(|node| counts(node)).map(|node| node.offering);
     let awaited = scheduler.nodes().iter().enumerate();
@@ -164,22 +183,20 @@ fn work_by_zone<'a>(
     work_in
 }
 
-/// Launches `needed` nodes on any capacity, and `for_spot` more only if they are no fallback. Returns false if a limit
-/// keeps it from launching any.
+/// Returns false if a limit keeps it from launching any.
 fn launch<'a>(
     cx: &mut Context<'a>,
     scheduler: &mut Scheduler<'a>,
     for_pods: &ForPods,
     group: &str,
-    needed: usize,
-    for_spot: usize,
+    new: Wanted,
+    work_in: &WorkByZone,
 ) -> bool {
     let cluster = cx.cluster;
     // The pass that follows a fleet call knows which zones to keep away from. An observer makes no such call.
     if for_pods.zone_unknown.contains(group) && cluster.spec.lifecycle == Lifecycle::Active {
         return true;
     }
-    let work_in = work_by_zone(cx, scheduler, for_pods, group);
     let largest = cluster.members_of(group).flat_map(|node| node.work()).max_by_key(|pod| &pod.requirements.requests);
     let needs = largest.map(|pod| scheduler.requirements(pod));
     let mut offerings: Vec<_> = cluster.offerings_of(group).filter(|offering| !offering.is_retired()).collect();
@@ -188,7 +205,7 @@ fn launch<'a>(
     if offerings.iter().any(fits) {
         offerings.retain(fits);
     }
-    for number in 0..needed + for_spot {
+    for number in 0..new.on_anything + new.on_spot + new.in_another_zone {
         let fallbacks = offerings.iter().filter(|offering| cx.sizes.would_fall_back(offering));
         let fallbacks: BTreeSet<_> = fallbacks.map(|offering| offering.index).collect();
         let score = |offering: &Offering| {
@@ -197,10 +214,13 @@ fn launch<'a>(
             let spread_count = if fallbacks.contains(&offering.index) { u64::MAX } else { beside };
             Score { spread_count, ..Score::ANY }
         };
-        if number >= needed {
+        if number >= new.on_anything {
             let spot_pays = cx.chooser().spot_pays(group);
             let saves = |offering: &Offering| !offering.is_spot() || (spot_pays && !offering.is_undercut);
             offerings.retain(|offering| !fallbacks.contains(&offering.index) && saves(offering));
+        }
+        if number >= new.on_anything + new.on_spot {
+            offerings.retain(|it| it.is_spot() && !work_in.contains_key(it.zone) && has_rested(cx, it));
         }
         match cx.chooser().choose(&offerings, Headroom::Now, score) {
             Ok(mut choice) => {
@@ -212,7 +232,7 @@ fn launch<'a>(
             }
             Err(reason) => {
                 let has_room = number > 0 || reason.limit().is_none();
-                if number < needed {
+                if number < new.on_anything {
                     cx.plan.wait(Subject::Group { name: group.to_owned() }, reason);
                 }
                 return has_room;

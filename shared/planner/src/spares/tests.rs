@@ -34,6 +34,31 @@ fn an_on_demand_spare_stays_until_one_on_spot_is_ready() {
 }
 
 #[test]
+fn a_spare_beside_the_work_stays_until_one_in_another_zone_is_ready() {
+    let mut case = Case::new(json!({ "spare_nodes": 1 }));
+    case.busy_node(SPOT_A);
+    let beside = case.node(SPOT_A);
+    assert_eq!(case.plan().launches(), [(SPOT_B, 1, LaunchCause::Spare)]);
+    case.status[SPOT_B].launching = 1;
+    assert_eq!(case.plan_after(minutes(6)).drains(), []);
+    case.status[SPOT_B].launching = 0;
+    case.node(SPOT_B);
+    assert_eq!(case.plan().drains(), [(beside, DisruptionReason::Idle)]);
+}
+
+#[test]
+fn a_spare_beside_the_work_stays_if_the_group_is_full_or_every_zone_has_work() {
+    for (max_size, busy) in [(2, vec![SPOT_A]), (8, vec![SPOT_A, SPOT_A, SPOT_B])] {
+        let mut case = Case::new(json!({ "spare_nodes": 1, "max_size": max_size }));
+        busy.into_iter().for_each(|offering| _ = case.busy_node(offering));
+        case.node(SPOT_A);
+        assert_eq!(case.plan().launches(), []);
+        let plan = case.plan_after(minutes(60));
+        assert_eq!((plan.launches(), plan.drains()), (vec![], vec![]));
+    }
+}
+
+#[test]
 fn an_expired_spare_goes_first_where_the_group_has_no_room_for_another() {
     let mut case = Case::new(json!({ "spare_nodes": 1, "max_size": 1, "expire_after": "2h" }));
     let spare = case.node(SPOT_A);

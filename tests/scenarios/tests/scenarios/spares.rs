@@ -72,6 +72,27 @@ fn a_spare_that_is_wanted_together_with_a_pods_node_keeps_away_from_the_zone_tha
 }
 
 #[test]
+fn a_spare_beside_the_work_changes_zones_once_another_has_spot_and_is_never_missing() {
+    for mode in MODES {
+        let mut story = Story::new(with_spares(mode, 8, 1), &[PLENTY, 0]);
+        assert_eq!((story.scale(1).run(minutes(100)).nodes(), story.ever_launched()), ((2, 0), 2), "{mode}");
+        assert_eq!(story.zones(), [ZONES[0]; 2]);
+        story.set_spot(PLENTY);
+        assert!((0..90).all(|_| spares(story.run(seconds(30))) == 1), "{mode}");
+        assert_eq!(story.zones(), ZONES[..2]);
+        assert_eq!((story.ever_launched(), story.evictions()), (3, 0));
+        story.assert_at_rest();
+    }
+}
+
+#[test]
+fn a_zone_with_no_spot_is_asked_for_the_spare_twice_an_hour() {
+    let mut story = Story::new(with_spares("fleet", 8, 1), &[PLENTY, 0]);
+    let before = story.scale(1).run(minutes(10)).requests().len();
+    assert_eq!(story.run(minutes(120)).requests().len() - before, 4);
+}
+
+#[test]
 fn with_a_spare_and_hand_over_a_notice_costs_a_quick_pod_nothing() {
     for mode in MODES {
         let mut story = Story::new(in_mode(mode, 8, json!({ "spare_nodes": 1, "hand_over": true })), &[PLENTY; 2]);
@@ -148,6 +169,19 @@ fn a_spare_does_not_keep_a_group_from_returning_to_spot() {
         assert_eq!(story.scale(2).run(minutes(10)).nodes(), (0, 3));
         assert_eq!((story.set_spot(PLENTY).fewest_ready_during(minutes(120)), story.nodes()), (2, (3, 0)));
         story.assert_at_rest();
+    }
+}
+
+#[test]
+fn no_pod_returns_to_the_only_spot_node_which_would_leave_the_spare_on_demand() {
+    for mode in MODES {
+        let mut story = Story::new(in_mode(mode, 8, json!({ "spare_nodes": 1, "return_after": "5m" })), &[0]);
+        assert_eq!(story.scale(2).run(minutes(10)).nodes(), (0, 3));
+        story.set_spot(1).run(minutes(60));
+        assert_eq!((story.nodes(), story.ever_launched(), story.evictions()), ((1, 2), 4, 0), "{mode}");
+        story.set_spot(2).run(minutes(60));
+        assert_eq!((story.nodes(), story.ever_launched(), story.evictions()), ((2, 1), 5, 1), "{mode}");
+        assert_eq!((story.set_spot(PLENTY).run(minutes(60)).nodes(), spares(&story)), ((3, 0), 1));
     }
 }
 
