@@ -199,6 +199,12 @@ fn by_spothedges_protocol(traces: &[Trace]) {
     };
     let of_policy = |policy: Policy| (policy.name(), on_each(traces, |trace| contest(trace).run(policy)));
     let floors: Vec<_> = traces.iter().map(|trace| cost_floor(&contest(trace))).collect();
-    let policies = [Policy::FleetWithSpareAndLimit(3), Policy::FleetWithSpare, Policy::Fleet, Policy::SpotHedge];
+    let policies = [
+        Policy::FleetWithSpareLimitAndQuickReturn(3),
+        Policy::FleetWithSpareAndLimit(3),
+        Policy::FleetWithSpare,
+        Policy::Fleet,
+        Policy::SpotHedge,
+    ];
     print_scores(&[AVAILABILITY, COST], &names(traces), &policies.map(of_policy), &floors);
 }

@@ -30,6 +30,8 @@ pub enum Policy {
     FleetWithSpare,
     /// As SpotHedge, it never has more On-Demand nodes than this, which is the number of replicas.
     FleetWithSpareAndLimit(u32),
+    /// As SpotHedge, it also returns to Spot without waiting to see it last.
+    FleetWithSpareLimitAndQuickReturn(u32),
     Karpenter,
     KarpenterWhenEmpty,
     ClusterAutoscaler,
@@ -57,6 +59,9 @@ impl Policy {
             Policy::FleetHandingOver => "Spotfall, fleet mode, hand-over",
             Policy::FleetWithSpare => "Spotfall, fleet mode, one spare",
             Policy::FleetWithSpareAndLimit(_) => "Spotfall, fleet mode, one spare, limited fallback",
+            Policy::FleetWithSpareLimitAndQuickReturn(_) => {
+                "Spotfall, fleet mode, one spare, limited fallback, quick return"
+            }
             Policy::Karpenter => Model::Karpenter.name(),
             Policy::KarpenterWhenEmpty => Model::KarpenterWhenEmpty.name(),
             Policy::ClusterAutoscaler => Model::ClusterAutoscaler.name(),
@@ -74,6 +79,9 @@ impl Policy {
             Policy::FleetWithSpare => json!({ "launch_mode": "fleet", "hand_over": true, "spare_nodes": 1 }),
             Policy::FleetWithSpareAndLimit(nodes) => {
                 changed(Policy::FleetWithSpare.keys(), json!({ "fallback_max_size": nodes }))
+            }
+            Policy::FleetWithSpareLimitAndQuickReturn(nodes) => {
+                changed(Policy::FleetWithSpareAndLimit(nodes).keys(), json!({ "return_after": "1m" }))
             }
             _ => json!({}),
         }
