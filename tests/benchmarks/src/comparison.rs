@@ -66,7 +66,7 @@ type Measure = (&'static str, fn(&Score) -> String);
 const LOST: Measure = ("Lost (%)", |score| format!("{:.2}", score.lost));
 const COST: Measure = ("Cost (%)", |score| format!("{:.1}", score.cost));
 const MOVES: Measure = ("Moves", |score| score.moves.to_string());
-const AVAILABILITY: Measure = ("Availability (%)", |score| format!("{:.2}", score.availability));
+const AVAILABILITY: Measure = ("Availability (%)", |score| format!("{:.3}", score.availability));
 
 /// One table for each measure. The cost floors, if any, go under the costs.
 fn print_scores(measures: &[Measure], columns: &[String], rows: &[(&str, Vec<Score>)], floors: &[f64]) {
@@ -200,8 +200,8 @@ fn by_spothedges_protocol(traces: &[Trace]) {
     let of_policy = |policy: Policy| (policy.name(), on_each(traces, |trace| contest(trace).run(policy)));
     let floors: Vec<_> = traces.iter().map(|trace| cost_floor(&contest(trace))).collect();
     let policies = [
-        Policy::FleetWithSpareLimitAndQuickReturn(3),
-        Policy::FleetWithSpareAndLimit(3),
+        Policy::FleetWithSpotSpareAndQuickReturn,
+        Policy::FleetWithSpotSpare,
         Policy::FleetWithSpare,
         Policy::Fleet,
         Policy::SpotHedge,

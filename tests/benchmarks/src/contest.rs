@@ -28,10 +28,9 @@ pub enum Policy {
     Fleet,
     FleetHandingOver,
     FleetWithSpare,
-    /// As SpotHedge, it never has more On-Demand nodes than this, which is the number of replicas.
-    FleetWithSpareAndLimit(u32),
-    /// As SpotHedge, it also returns to Spot without waiting to see it last.
-    FleetWithSpareLimitAndQuickReturn(u32),
+    FleetWithSpotSpare,
+    /// As SpotHedge, it returns to Spot without waiting to see it last.
+    FleetWithSpotSpareAndQuickReturn,
     Karpenter,
     KarpenterWhenEmpty,
     ClusterAutoscaler,
@@ -58,10 +57,8 @@ impl Policy {
             Policy::Fleet => "Spotfall, fleet mode",
             Policy::FleetHandingOver => "Spotfall, fleet mode, hand-over",
             Policy::FleetWithSpare => "Spotfall, fleet mode, one spare",
-            Policy::FleetWithSpareAndLimit(_) => "Spotfall, fleet mode, one spare, limited fallback",
-            Policy::FleetWithSpareLimitAndQuickReturn(_) => {
-                "Spotfall, fleet mode, one spare, limited fallback, quick return"
-            }
+            Policy::FleetWithSpotSpare => "Spotfall, fleet mode, one spare on Spot",
+            Policy::FleetWithSpotSpareAndQuickReturn => "Spotfall, fleet mode, one spare on Spot, quick return",
             Policy::Karpenter => Model::Karpenter.name(),
             Policy::KarpenterWhenEmpty => Model::KarpenterWhenEmpty.name(),
             Policy::ClusterAutoscaler => Model::ClusterAutoscaler.name(),
@@ -77,11 +74,9 @@ impl Policy {
             Policy::Fleet => json!({ "launch_mode": "fleet" }),
             Policy::FleetHandingOver => json!({ "launch_mode": "fleet", "hand_over": true }),
             Policy::FleetWithSpare => json!({ "launch_mode": "fleet", "hand_over": true, "spare_nodes": 1 }),
-            Policy::FleetWithSpareAndLimit(nodes) => {
-                changed(Policy::FleetWithSpare.keys(), json!({ "fallback_max_size": nodes }))
-            }
-            Policy::FleetWithSpareLimitAndQuickReturn(nodes) => {
-                changed(Policy::FleetWithSpareAndLimit(nodes).keys(), json!({ "return_after": "1m" }))
+            Policy::FleetWithSpotSpare => changed(Policy::FleetWithSpare.keys(), json!({ "spare_fallback": false })),
+            Policy::FleetWithSpotSpareAndQuickReturn => {
+                changed(Policy::FleetWithSpotSpare.keys(), json!({ "return_after": "1m" }))
             }
             _ => json!({}),
         }

@@ -96,6 +96,7 @@ pub fn run(seed: u64, kind: Kind, flaw: Option<(Flaw, &str)>, tells: bool) -> Ou
             Decision::HandOver { .. } => "hand-overs",
             Decision::Restore { .. } => "hand-overs that were undone",
             Decision::Launch { cause: LaunchCause::Spare, .. } => "requests for spares",
+            Decision::Launch { cause: LaunchCause::SpareAfterNotice, .. } => "requests for spares after a notice",
             Decision::Drain { cause: DisruptionReason::Drifted, .. } => "drains for drift",
             Decision::Drain { cause: DisruptionReason::Expired, .. } => "drains for expiry",
             Decision::Drain { cause: DisruptionReason::Requested, .. } => "drains on request",

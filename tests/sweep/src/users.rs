@@ -41,6 +41,7 @@ fn random_main_group(dice: &mut Rng, modes: Modes) -> Value {
         "min_size": dice.u8(..2),
         "on_demand_floor": dice.u8(..4) / 3,
         "spare_nodes": dice.u8(..6).saturating_sub(3),
+        "spare_fallback": dice.u8(..3) > 0,
         "max_gpus": (dice.u8(..6) == 0).then(|| dice.u8(2..=4)),
         "prefetch_images": (dice.u8(..6) == 0).then_some(["example.com/model:1"]),
         "startup_taints": (dice.u8(..8) == 0).then(|| json!([{ "key": "example.com/agent", "effect": "NoSchedule" }])),

@@ -151,6 +151,7 @@ pub enum LaunchCause {
     Drifted,
     Expired,
     Spare,
+    SpareAfterNotice,
     ProvisioningRequest,
     Repair,
     Requested,
@@ -289,6 +290,7 @@ impl fmt::Display for LaunchCause {
             LaunchCause::Repair => "to replace a node that is broken",
             LaunchCause::Requested => "to replace a node on request",
             LaunchCause::Spare => "to keep spare_nodes",
+            LaunchCause::SpareAfterNotice => "to have a spare in case more notices follow",
             LaunchCause::OnDemandFloor => "to keep the On-Demand floor",
             LaunchCause::Consolidation => "to replace an underused node with a cheaper one",
         })

@@ -124,6 +124,8 @@ pub enum WaitReason {
         price: Rate,
         ceiling: Rate,
     },
+    /// A spare may only be on Spot, and the group is better off On-Demand.
+    SpotDoesNotPay,
     PoolsNotReady,
     PoolShrinking,
     AtLimit {
@@ -273,6 +275,9 @@ impl fmt::Display for WaitReason {
             WaitReason::ReservationEnding { reservation } => write!(f, "{reservation} is at its end"),
             WaitReason::SpotTooDear { pool, price, ceiling } => {
                 write!(f, "Spot ({pool}) costs up to {price}, and max_spot_price is {ceiling}")
+            }
+            WaitReason::SpotDoesNotPay => {
+                f.write_str("it has no spare while Spot does not pay, since spare_fallback is false")
             }
             WaitReason::PoolsNotReady => f.write_str("the pools that fit are still being created"),
             WaitReason::PoolShrinking => {

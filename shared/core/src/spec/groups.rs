@@ -55,6 +55,8 @@ keys! {
             Sizes { min: min_size, desired: key.or(size, min_size), max: max_size }.review(key.fields, "").desired,
         /// Empty nodes that are kept Ready ahead of demand.
         spare_nodes: u32 = key.or(size, usual.spare_nodes),
+        /// Whether a spare is On-Demand while Spot cannot be had. Those that are kept after a notice always may be.
+        spare_fallback: bool = key.or(flag, usual.spare_fallback),
         /// The group's own cap on physical GPUs, up to `gpu_policy_max_per_group`.
         #[serde(skip_serializing_if = "is_default")]
         max_gpus: Option<GpuCount> = key.get(whole(0, 100_000)).map(GpuCount),
@@ -186,6 +188,7 @@ impl Group {
             max_size: sizes.max,
             capacity_type,
             spare_nodes: 0,
+            spare_fallback: true,
             max_gpus: None,
             disk_size: GPU_DISK_GIB,
             labels: Labels::new(),

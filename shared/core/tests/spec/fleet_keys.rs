@@ -24,6 +24,7 @@ pub fn with_every_key() -> Value {
         "max_gpus": 3,
         "weight": 50,
         "spare_nodes": 1,
+        "spare_fallback": false,
         "hand_over": true,
         "expire_after": "1440h",
         "prefetch_images": ["busybox"],

@@ -146,10 +146,11 @@ impl<'a> Replacement<'a> {
         Ok(room)
     }
 
-    /// A return that took a spare would save nothing if Spot had no more, as the next spare would be On-Demand. So it buys
+    /// A return that took a spare would save nothing if Spot had no more, as the next spare could be On-Demand. So it buys
     /// another node first, unless a limit leaves no room for that.
     fn only_spares_are_left(&self, scheduler: &Scheduler) -> bool {
-        let wanted = self.node.offering.settings.map_or(0, |group| group.spare_nodes);
+        let wanted =
+            self.node.offering.settings.filter(|group| group.spare_fallback).map_or(0, |group| group.spare_nodes);
         let empty = scheduler.nodes().iter().filter(|info| self.is_empty_target(info));
         self.reason == ReturnToSpot && wanted > 0 && count(empty) <= wanted
     }

@@ -1,6 +1,7 @@
 //! Step: keeps `spare_nodes` empty nodes ahead of demand. It comes after all who need a node, so spares get only the room
 //! that is left, and give way like any idle node.
 
+mod demand;
 #[cfg(test)]
 mod tests;
 
@@ -8,11 +9,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use spotfall_core::offering::Offering;
-use spotfall_core::reason::{LaunchCause, Subject};
+use spotfall_core::reason::{Subject, WaitReason};
 use spotfall_core::spec::Lifecycle;
-use spotfall_core::time::minutes;
+use spotfall_core::time::{POLL, minutes};
 use spotfall_core::units::count;
 
+use self::demand::{Demand, NewSpare, Place};
 use crate::backoff::Rollout;
 use crate::caps::Sizes;
 use crate::cluster::ManagedNode;
@@ -64,16 +66,9 @@ type WorkByZone<'a> = BTreeMap<&'a str, u64>;
 
 struct Spare {
     fitness: Fitness,
+    is_fallback: bool,
     is_ready: bool,
     position: usize,
-}
-
-/// How many spares to launch, by what they have to improve on.
-#[derive(Clone, Copy)]
-struct Wanted {
-    on_anything: usize,
-    on_spot: usize,
-    in_another_zone: usize,
 }
 
 /// `is_at_limit` says whether pods that could run in a group are waiting at a limit.
@@ -85,24 +80,27 @@ pub(crate) fn keep<'a>(
 ) {
     let cluster = cx.cluster;
     for (name, group) in cluster.groups.iter().filter(|(_, group)| group.spare_nodes > 0) {
-        let wanted = group.spare_nodes as usize;
+        let demand = Demand::of(cx, name, group);
         let work_in = work_by_zone(cx, scheduler, for_pods, name);
-        let spares = find(cx, scheduler, for_pods, name, &work_in);
-        let at_least = |fitness| spares.iter().filter(|spare| spare.fitness <= fitness).count().min(wanted);
-        let [good, cheap, usable] = [Fitness::Good, Fitness::BesideWork, Fitness::Fallback].map(at_least);
-        let new = Wanted { on_anything: wanted - usable, on_spot: usable - cheap, in_another_zone: cheap - good };
-        let has_room = good == wanted || is_at_limit(name) || launch(cx, scheduler, for_pods, name, new, &work_in);
+        let mut spares = find(cx, scheduler, for_pods, name, &work_in);
+        demand.leave_out_fallbacks(&mut spares);
+        let (wanted, new) = (demand.total(), demand.to_launch(&spares));
+        let has_room = new.is_empty() || is_at_limit(name) || launch(cx, scheduler, for_pods, name, &new, &work_in);
         // With no room for a better one beside it, the worst has to go first.
         let goes_first = !has_room
-            && cheap < wanted
+            && demand.met(&spares, Fitness::BesideWork) < wanted
             && spares.len() == wanted
             && spares.iter().all(|spare| spare.is_ready)
             && is_at_rest(cx, name)
-            && (usable < wanted || is_worth_asking_for_spot(cx, name));
+            && (demand.met(&spares, Fitness::Fallback) < wanted || is_worth_asking_for_spot(cx, name));
         let kept = wanted - usize::from(goes_first);
         // Otherwise one that is being replaced stays until its replacement is Ready.
         let ready = || spares.iter().filter(|spare| spare.is_ready).take(kept);
         ready().chain(spares.iter().take(kept)).for_each(|spare| scheduler.reserve(spare.position));
+        // No event says that the replacement is Ready, and both are billed until a pass sees it.
+        if ready().count() == kept && spares.iter().take(kept).any(|spare| !spare.is_ready) {
+            cx.plan.wake.after(POLL);
+        }
         cx.plan.report(name).spares = count(ready());
     }
 }
@@ -144,18 +142,19 @@ fn find<'a>(
             *beyond -= 1;
             *beyond < 0
         });
+        let is_fallback = may_swap && offering.is_fallback() && !is_prepaid;
         let fitness = if info.managed.is_some_and(|node| is_to_replace(cx, node)) {
             Fitness::ToReplace
         } else if is_prepaid {
             Fitness::Prepaid
-        } else if may_swap && offering.is_fallback() {
+        } else if is_fallback {
             Fitness::Fallback
         } else if may_swap && offering.is_spot() && work_in.contains_key(offering.zone) {
             Fitness::BesideWork
         } else {
             Fitness::Good
         };
-        Some(Spare { fitness, is_ready: info.object().is_some(), position })
+        Some(Spare { fitness, is_fallback, is_ready: info.object().is_some(), position })
     };
     let mut spares: Vec<_> = scheduler.nodes().iter().enumerate().filter_map(spare).collect();
     // Those that are held for a move first, as they stay anyway.
@@ -189,7 +188,7 @@ fn launch<'a>(
     scheduler: &mut Scheduler<'a>,
     for_pods: &ForPods,
     group: &str,
-    new: Wanted,
+    new: &[NewSpare],
     work_in: &WorkByZone,
 ) -> bool {
     let cluster = cx.cluster;
@@ -205,7 +204,7 @@ fn launch<'a>(
     if offerings.iter().any(fits) {
         offerings.retain(fits);
     }
-    for number in 0..new.on_anything + new.on_spot + new.in_another_zone {
+    for (number, spare) in new.iter().enumerate() {
         let fallbacks = offerings.iter().filter(|offering| cx.sizes.would_fall_back(offering));
         let fallbacks: BTreeSet<_> = fallbacks.map(|offering| offering.index).collect();
         let score = |offering: &Offering| {
@@ -214,12 +213,12 @@ fn launch<'a>(
             let spread_count = if fallbacks.contains(&offering.index) { u64::MAX } else { beside };
             Score { spread_count, ..Score::ANY }
         };
-        if number >= new.on_anything {
-            let spot_pays = cx.chooser().spot_pays(group);
+        let spot_pays = cx.chooser().spot_pays(group);
+        if spare.place >= Place::OnSpot {
             let saves = |offering: &Offering| !offering.is_spot() || (spot_pays && !offering.is_undercut);
             offerings.retain(|offering| !fallbacks.contains(&offering.index) && saves(offering));
         }
-        if number >= new.on_anything + new.on_spot {
+        if spare.place == Place::InAnotherZone {
             offerings.retain(|it| it.is_spot() && !work_in.contains_key(it.zone) && has_rested(cx, it));
         }
         match cx.chooser().choose(&offerings, Headroom::Now, score) {
@@ -227,12 +226,14 @@ fn launch<'a>(
                 // EC2 goes by a Spot pool's depth before its priority, so the request must not name a busier zone.
                 let beside = score(choice.best).spread_count;
                 choice.alternatives.retain(|other| score(other).spread_count <= beside);
-                let position = scheduler.launch(choice, LaunchCause::Spare, &mut cx.sizes);
+                let position = scheduler.launch(choice, spare.cause, &mut cx.sizes);
                 scheduler.reserve(position);
             }
             Err(reason) => {
                 let has_room = number > 0 || reason.limit().is_none();
-                if number < new.on_anything {
+                if spare.is_missing {
+                    let is_by_choice = spare.place == Place::OnSpot && !spot_pays && offerings.is_empty();
+                    let reason = if is_by_choice { WaitReason::SpotDoesNotPay } else { reason };
                     cx.plan.wait(Subject::Group { name: group.to_owned() }, reason);
                 }
                 return has_room;

@@ -66,3 +66,33 @@ fn an_expired_spare_goes_first_where_the_group_has_no_room_for_another() {
     assert_eq!(case.plan_after(minutes(59)).drains(), []);
     assert_eq!(case.plan_after(minutes(1)).drains(), [(spare, DisruptionReason::Idle)]);
 }
+
+#[test]
+fn each_notice_calls_for_a_spare_while_its_pool_has_that_much_work_left() {
+    for (lost, left, spares) in [(1, 4, 1), (2, 4, 2), (3, 4, 3), (3, 2, 2), (3, 0, 1)] {
+        let mut case = Case::new(json!({ "spare_nodes": 1, "max_size": 16 }));
+        (0..left).for_each(|_| _ = case.busy_node(SPOT_A));
+        (0..4).for_each(|_| _ = case.node(SPOT_B));
+        for _ in 0..lost {
+            let id = case.node(SPOT_A);
+            case.notice(&id);
+        }
+        assert_eq!(case.plan().reports["main"].spares, spares, "{lost} lost and {left} left");
+        assert_eq!(case.plan_after(minutes(9)).reports["main"].spares, spares);
+        assert_eq!(case.plan_after(minutes(1)).reports["main"].spares, 1);
+    }
+}
+
+#[test]
+fn a_fallback_spare_is_not_given_up_for_spot_that_is_only_asked_for() {
+    let mut case = Case::new(json!({ "spare_nodes": 1, "spare_fallback": false }));
+    case.busy_node(SPOT_A);
+    let (on_demand, lost) = (case.node(ON_DEMAND_A), case.node(SPOT_A));
+    case.notice(&lost);
+    case.status[SPOT_B].launching = 1;
+    case.plan();
+    assert_eq!(case.plan_after(minutes(6)).drains(), []);
+    case.status[SPOT_B].launching = 0;
+    case.node(SPOT_B);
+    assert_eq!(case.plan().drains(), [(on_demand, DisruptionReason::Idle)]);
+}

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use spotfall_core::notice::Advice;
 use spotfall_core::offering::Offering;
 use spotfall_core::spec::Group;
 use spotfall_core::time::{Timestamp, minutes, span};
@@ -45,6 +46,9 @@ pub struct Uptimes {
     /// Oldest first.
     #[serde(rename = "holds")]
     past: Vec<Uptime>,
+    /// When each of its recent notices came, oldest first. Only groups with spares have a use for them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    notices: Vec<Timestamp>,
 }
 
 /// A time in which an offering had instances and lost none.
@@ -84,6 +88,9 @@ impl<'a> InterruptionHistory<'a> {
 
     /// Call once for each new notice.
     pub fn note_interruption(&mut self, node: &ManagedNode, backoff: &mut Backoff) {
+        if node.offering.settings.is_some_and(|group| group.spare_nodes > 0) {
+            self.memory.entry(node.offering.name.clone()).or_default().notices.push(self.cluster.now);
+        }
         if let Some(lasted) = self.end_uptime(node.offering, true) {
             let never_served = node.work().all(|pod| !pod.ready && pod.start_up.is_none());
             backoff.note_interruption(node.offering, lasted < EARLY && never_served);
@@ -103,6 +110,7 @@ impl<'a> InterruptionHistory<'a> {
         }
         for uptimes in self.memory.values_mut() {
             uptimes.past.retain(|uptime| now.since(uptime.ended_at) < REMEMBERED_FOR);
+            uptimes.notices.retain(|at| now.since(*at) < Advice::AT_RISK_FOR);
         }
 
         let shape_of = |name: &'a String| {
@@ -123,6 +131,12 @@ impl<'a> InterruptionHistory<'a> {
             let premium = hazard * cost * offering.on_demand_price.0 as f64;
             self.premiums[offering.index] = premium as u64;
         }
+    }
+
+    /// Until when each of its recent notices puts its other instances at risk, soonest first.
+    pub fn notices_lapse_at(&self, offering: &Offering) -> impl Iterator<Item = Timestamp> {
+        let notices = self.memory.get(offering.name).into_iter().flat_map(|uptimes| &uptimes.notices);
+        notices.map(|at| *at + Advice::AT_RISK_FOR)
     }
 
     /// What one more node adds to the bill, lost work included. A reservation is paid for already.
