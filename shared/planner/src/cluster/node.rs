@@ -36,6 +36,8 @@ pub(crate) struct ManagedNode<'a> {
     pub offering: &'a Offering<'a>,
     /// It has no notice, and is not leaving.
     pub is_member: bool,
+    /// It is out of service, or on its way there.
+    pub is_leaving: bool,
     pub notice: Option<&'a Notice>,
     /// What has not lapsed.
     pub advice: Vec<Advice>,
@@ -76,6 +78,7 @@ impl<'a> ManagedNode<'a> {
             id,
             offering,
             is_member,
+            is_leaving: instance.leaving,
             notice,
             advice,
             object,

@@ -50,6 +50,9 @@ pub struct Balance {
     rate: i64,
     /// What downtime was counted at. Another value starts the count again.
     downtime_cost: u32,
+    /// Of the group's slowest pod, for a notice that comes after its node's pods have gone.
+    #[serde(default)]
+    pod_start_seconds: u64,
 }
 
 impl Balance {
@@ -133,10 +136,13 @@ impl<'a> Savings<'a> {
             start_up => start_up.unwrap_or(TYPICAL_START_UP),
         });
         let is_awaited = !node.is_ready() && !self.holds_room(node.group(), disruptions);
-        if let Some(restart) = restart.max().or(is_awaited.then_some(Duration::ZERO)) {
+        // A notice can come so late that the instance has ended, and nothing shows what ran on it.
+        let unseen = self.memory.get(node.group()).filter(|_| node.is_leaving).map_or(0, |it| it.pod_start_seconds);
+        if let Some(restart) = restart.max().or(is_awaited.then_some(seconds(unseen))) {
             let has_handed_over = !node.is_idle() && node.work().all(|pod| pod.released.is_some());
             let downtime = if has_handed_over { Duration::ZERO } else { TYPICAL_BOOT + restart };
-            self.charge(node, downtime.saturating_sub(serves_after_a_notice(node)), Notice::WARNING);
+            let served = if node.is_leaving { Duration::ZERO } else { serves_after_a_notice(node) };
+            self.charge(node, downtime.saturating_sub(served), Notice::WARNING);
         }
     }
 
@@ -172,11 +178,21 @@ impl<'a> Savings<'a> {
             let on_spot = cluster.members_of(name).filter(|node| node.offering.is_spot());
             let rate =
                 (1000.0 * (on_spot.map(gain).sum::<f64>() / self.on_demand_bill(name) + WRITE_OFF)).round() as i64;
-            let fresh = Balance { at: now, saved: 0, saved_on_the_bill: 0, rate, downtime_cost: group.downtime_cost };
+            let fresh = Balance {
+                at: now,
+                saved: 0,
+                saved_on_the_bill: 0,
+                rate,
+                downtime_cost: group.downtime_cost,
+                pod_start_seconds: 0,
+            };
             let balance = self.memory.entry(name.clone()).or_insert(fresh);
             if balance.rate != rate {
                 balance.charge(0.0, 0.0, now);
                 balance.rate = rate;
+            }
+            if let Some(start) = cluster.members_of(name).filter_map(ManagedNode::slowest_start).max() {
+                balance.pod_start_seconds = start.as_secs();
             }
         }
     }

@@ -44,6 +44,17 @@ fn it_is_given_up_too_when_each_notice_comes_only_as_its_instance_ends() {
 }
 
 #[test]
+fn a_pod_that_is_gone_before_its_notice_comes_is_charged_its_start_all_the_same() {
+    for (mode, notice) in MODES.into_iter().flat_map(|mode| [(mode, minutes(2)), (mode, Duration::ZERO)]) {
+        let behaviour = Behaviour { notice, ..Behaviour::default() };
+        let mut story = Story::with(in_mode(mode, 8, json!({})), &[PLENTY; 2], behaviour, 1);
+        let lost = story.deploy(APP, starting_in(minutes(15), 1)).run(minutes(30)).ids();
+        story.world().fleet.reclaim(&lost[0]);
+        assert_eq!(story.run(minutes(10)).nodes(), (0, 1), "{mode}, with a notice of {notice:?}");
+    }
+}
+
+#[test]
 fn trials_that_keep_failing_stop_before_they_cost_a_twentieth_of_the_bill() {
     let length = minutes(12 * 60);
     for up in [12, 29, 45] {
