@@ -124,8 +124,8 @@ pub enum WaitReason {
         price: Rate,
         ceiling: Rate,
     },
-    /// A spare may only be on Spot, and the group is better off On-Demand.
-    SpotDoesNotPay,
+    /// A spare may only be on Spot, and none is worth asking for.
+    NoSpotForSpare,
     PoolsNotReady,
     PoolShrinking,
     AtLimit {
@@ -276,9 +276,9 @@ impl fmt::Display for WaitReason {
             WaitReason::SpotTooDear { pool, price, ceiling } => {
                 write!(f, "Spot ({pool}) costs up to {price}, and max_spot_price is {ceiling}")
             }
-            WaitReason::SpotDoesNotPay => {
-                f.write_str("it has no spare while Spot does not pay, since spare_fallback is false")
-            }
+            WaitReason::NoSpotForSpare => f.write_str(
+                "Spot does not pay or is too small for its pods, and spare_fallback is false, so no spare is bought",
+            ),
             WaitReason::PoolsNotReady => f.write_str("the pools that fit are still being created"),
             WaitReason::PoolShrinking => {
                 f.write_str("the pool that fits is being resized, and can grow once that shows")

@@ -55,7 +55,7 @@ impl Demand {
     /// Without `spare_fallback`, a fallback node is a spare only after a notice, and until a better one is Ready.
     pub fn leave_out_fallbacks(self, spares: &mut Vec<Spare>) {
         if !self.spare_fallback {
-            let others = spares.iter().filter(|spare| spare.is_ready && !spare.is_fallback).count();
+            let others = spares.iter().filter(|spare| spare.is_ready && spare.fitness < Fitness::Fallback).count();
             let mut places = others..self.after_notices;
             spares.retain(|spare| !spare.is_fallback || places.next().is_some());
         }

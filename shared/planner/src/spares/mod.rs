@@ -215,7 +215,11 @@ fn launch<'a>(
         };
         let spot_pays = cx.chooser().spot_pays(group);
         if spare.place >= Place::OnSpot {
-            let saves = |offering: &Offering| !offering.is_spot() || (spot_pays && !offering.is_undercut);
+            // A prepaid node that only the floor could have would not count as a spare.
+            let saves = |it: &Offering| match it.is_spot() {
+                true => spot_pays && !it.is_undercut,
+                false => !it.is_fallback() || it.may_use_prepaid(),
+            };
             offerings.retain(|offering| !fallbacks.contains(&offering.index) && saves(offering));
         }
         if spare.place == Place::InAnotherZone {
@@ -232,8 +236,8 @@ fn launch<'a>(
             Err(reason) => {
                 let has_room = number > 0 || reason.limit().is_none();
                 if spare.is_missing {
-                    let is_by_choice = spare.place == Place::OnSpot && !spot_pays && offerings.is_empty();
-                    let reason = if is_by_choice { WaitReason::SpotDoesNotPay } else { reason };
+                    let is_by_choice = offerings.is_empty() && !fallbacks.is_empty();
+                    let reason = if is_by_choice { WaitReason::NoSpotForSpare } else { reason };
                     cx.plan.wait(Subject::Group { name: group.to_owned() }, reason);
                 }
                 return has_room;

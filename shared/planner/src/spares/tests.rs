@@ -96,3 +96,13 @@ fn a_fallback_spare_is_not_given_up_for_spot_that_is_only_asked_for() {
     case.node(SPOT_B);
     assert_eq!(case.plan().drains(), [(on_demand, DisruptionReason::Idle)]);
 }
+
+#[test]
+fn an_expired_spare_does_not_keep_its_fallback_replacement_from_counting() {
+    let mut case = Case::new(json!({ "spare_nodes": 1, "spare_fallback": false, "expire_after": "1h" }));
+    case.busy_node(SPOT_A);
+    let (_expired, lost) = (case.node(SPOT_B), case.node(SPOT_A));
+    case.notice(&lost);
+    case.status[ON_DEMAND_A].launching = 1;
+    assert_eq!(case.plan().launches(), [(SPOT_B, 1, LaunchCause::Spare)], "only the usual swap for Spot");
+}

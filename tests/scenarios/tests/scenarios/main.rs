@@ -43,6 +43,7 @@ mod scale_out;
 mod sharing;
 mod shrink;
 mod software;
+mod spare_fallback;
 mod spares;
 mod spot_memory;
 mod spot_pays;
