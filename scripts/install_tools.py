@@ -27,7 +27,7 @@ IAM_JUDGES = SCRIPTS / "requirements/iam"
 
 # Runs in the test environment, which is the one that has py-rattler.
 CONDA_INSTALL = """
-import asyncio, sys
+import asyncio, os, sys
 from rattler import VirtualPackage, install, solve
 
 async def main(prefix, *specs):
@@ -35,6 +35,8 @@ async def main(prefix, *specs):
     await install(records, prefix, show_progress=False)
 
 asyncio.run(main(*sys.argv[1:]))
+# A thread of py-rattler's may still be handing over the result, and aborts the process if Python shuts down meanwhile.
+os._exit(0)
 """
 
 
