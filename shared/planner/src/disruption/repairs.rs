@@ -104,7 +104,7 @@ impl<'a> Disruptions<'a> {
     }
 
     fn is_long_dead(&self, node: &'a ManagedNode<'a>) -> bool {
-        self.memory.broken.get(node.id).is_some_and(|broken| self.cluster.now.since(broken.since) >= LONGEST_DEAD)
+        self.broken_for(node).is_some_and(|time| time >= LONGEST_DEAD)
             && !node.work().any(|pod| pod.ready)
             && self.allow(node, Repair, Urgency::CanWait).is_ok()
     }
@@ -135,6 +135,10 @@ impl<'a> Disruptions<'a> {
 
     pub fn is_broken(&self, node: &ManagedNode) -> bool {
         self.memory.broken.contains_key(node.id)
+    }
+
+    pub fn broken_for(&self, node: &ManagedNode) -> Option<Duration> {
+        self.memory.broken.get(node.id).map(|broken| self.cluster.now.since(broken.since))
     }
 
     pub fn is_to_be_repaired(&self, node: &ManagedNode) -> bool {

@@ -14,6 +14,7 @@ use spotfall_core::reason::{Blocker, LaunchCause, Limit, WaitReason};
 use spotfall_core::time::{Timestamp, minutes};
 use spotfall_core::units::count;
 
+use super::MOVE_TIMEOUT;
 use super::prepaid::Standing;
 use super::reasons::is_above_max_spot_price;
 use crate::caps::{Surge, Usage};
@@ -181,10 +182,10 @@ impl<'a> Replacement<'a> {
                 Drifted | Expired => node.has_drifted() || node.is_expired(cx.cluster.now),
                 _ => node.is_at_risk(),
             };
-            // A move would wait for its repair for ever. An empty one goes when it has been idle.
-            let stays_broken = cx.disruptions.is_broken(node)
-                && !node.is_idle()
-                && node.offering.settings.is_some_and(|group| !group.repair);
+            // One move after another would wait for its repair, and keep it from going when it is empty.
+            let stays_broken = cx.disruptions.broken_for(node).is_some_and(|time| {
+                time >= MOVE_TIMEOUT || (!node.is_idle() && node.offering.settings.is_some_and(|group| !group.repair))
+            });
             let is_to_go = cx.disruptions.is_moving(node) || cx.cluster.controls.asks_to_replace(node);
             is_no_better || stays_broken || is_to_go || cx.disruptions.takes_no_pods(node)
         };

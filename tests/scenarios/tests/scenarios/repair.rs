@@ -178,6 +178,19 @@ fn with_repair_off_a_move_does_not_wait_for_the_room_on_a_broken_node() {
 }
 
 #[test]
+fn moves_that_take_turns_do_not_keep_an_empty_broken_node_that_nobody_repairs() {
+    for repair in [true, false] {
+        let mut story = Story::new(spec(8, main_group(json!({ "return_after": "10m", "repair": repair }))), &[0]);
+        story.scale(3).run(minutes(20)).set_spot(PLENTY);
+        story.run_until(minutes(60), |world| world.cluster.nodes.len() == 4);
+        let broken = break_nodes(story.run(minutes(5)), 4, GpuFault::Xid(119));
+        assert_eq!(story.nodes(), (1, 3));
+        assert!(story.run(minutes(120)).has_replaced(&broken), "repair: {repair}");
+        assert_eq!((story.nodes(), story.ready()), ((3, 0), 3));
+    }
+}
+
+#[test]
 fn a_replica_that_fails_on_the_broken_gpu_does_not_hold_its_siblings_there() {
     let mut story = running(of_eight_gpus(16), Workload { max_unavailable: Some(1), ..Workload::gpu(4) });
     let broken = break_nodes(&mut story, 1, GpuFault::Xid(79));
