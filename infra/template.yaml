@@ -1025,7 +1025,7 @@ Resources:
                   StringLike: {"aws:ResourceTag/eks:nodegroup-name": spotfall-*}
               - Sid: CapacityRebalancingOfOwnGroups
                 Effect: Allow
-                Action: autoscaling:UpdateAutoScalingGroup
+                Action: [autoscaling:UpdateAutoScalingGroup, autoscaling:SetInstanceProtection]
                 Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*
                 Condition:
                   StringEquals: {"aws:ResourceTag/spotfall:managed-by": !Ref AWS::StackName}

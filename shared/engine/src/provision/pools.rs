@@ -11,7 +11,7 @@ use spotfall_core::pool::{Pool, PoolState};
 use spotfall_core::spec::InterruptionHandling;
 use spotfall_core::time::minutes;
 use spotfall_core::units::{PoolName, count};
-use spotfall_launch::node_groups::{InstanceState, ScalingGroup};
+use spotfall_launch::node_groups::{InstanceState, PoolChange, ScalingGroup};
 
 use super::nodes::{NodeSetup, taints_at_start};
 use super::{Halt, Run, lacks};
@@ -255,6 +255,9 @@ impl Run<'_> {
         let differs = pool.is_spot() && scaling.rebalances != shared;
         let must_wait = differs && !shared && self.may_be_replacing(pool, scaling).await?;
         if differs && !must_wait {
+            if !shared {
+                self.protect_instances(scaling).await?;
+            }
             self.ports.auto_scaling.set_rebalancing(&scaling.name, shared).await?;
         }
         let discovery: Vec<_> =
@@ -275,6 +278,17 @@ impl Run<'_> {
             || advice
                 .iter()
                 .any(|(id, advice)| is_at_risk(advice) && scaling.instances.iter().any(|each| each.id == *id)))
+    }
+
+    /// A replacement can also be launched for a warning that is not on record. This makes it the one that Auto Scaling
+    /// ends. A pass lifts the protection.
+    async fn protect_instances(&self, scaling: &ScalingGroup) -> Outcome<()> {
+        let in_service = scaling.instances.iter().filter(|instance| instance.state == InstanceState::InService);
+        let instances: Vec<_> = in_service.map(|instance| instance.id.clone()).collect();
+        if instances.is_empty() {
+            return Ok(());
+        }
+        self.ports.auto_scaling.change(&scaling.name, &PoolChange::Protect { instances, protected: true }).await
     }
 
     /// Pools that are recorded, or tagged as ours, and that the spec does not call for.

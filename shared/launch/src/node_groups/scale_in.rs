@@ -62,11 +62,15 @@ impl NodeGroup<'_> {
         if scaling.launches_suspended {
             self.change(PoolChange::ResumeLaunches, calls);
         }
+        let instances = self.in_service(true);
+        // Provisioning protects instances too, as it turns Capacity Rebalancing off.
+        if !instances.is_empty() {
+            self.memory.protected_at.get_or_insert(self.now);
+        }
         let Some(protected_at) = self.memory.protected_at else { return };
         if self.offering.status.surplus > 0 || self.now < protected_at + PROTECTION_LIFETIME {
             return;
         }
-        let instances = self.in_service(true);
         if instances.is_empty() {
             self.memory.protected_at = None;
         } else {

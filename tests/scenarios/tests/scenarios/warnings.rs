@@ -90,6 +90,27 @@ fn capacity_rebalancing_is_not_turned_off_just_after_a_warning() {
 }
 
 #[test]
+fn a_replacement_launched_just_as_capacity_rebalancing_is_turned_off_is_the_one_that_goes() {
+    let mut story = Story::new(shared(), &[PLENTY]);
+    let busy = story.scale(1).run(minutes(10)).instances().remove(0);
+    let (id, pool) = (busy.id.clone(), busy.pool.clone());
+    story.intercept(move |call, world| {
+        if call.operation == "UpdateAutoScalingGroup" && world.fleet.groups[&pool].rebalances {
+            world.fleet.put_at_risk(&id);
+            world.fleet.launch(&pool);
+        }
+        Fate::Succeed
+    });
+    story.world().put_spec(exclusive(json!({})));
+    story.run(minutes(1));
+    assert!(story.ever_launched() > 1 && !story.world().fleet.groups[&busy.pool].rebalances);
+    story.run(minutes(9));
+    assert!(story.ids().contains(&busy.id));
+    assert_eq!((story.ready(), story.evictions()), (1, 0));
+    assert!(story.instances().iter().all(|instance| !instance.protected));
+}
+
+#[test]
 fn a_spec_is_not_ready_until_capacity_rebalancing_is_off_which_follows_the_end_of_the_notice_at_once() {
     let rebalances = |world: &World| world.fleet.groups.values().any(|group| group.rebalances);
     let mut story = Story::new(shared(), &[1]);
