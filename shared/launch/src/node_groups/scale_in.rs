@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use spotfall_core::names::SELFTEST_GROUP;
 use spotfall_core::time::{minutes, seconds};
 use spotfall_core::units::InstanceId;
 
@@ -64,7 +65,8 @@ impl NodeGroup<'_> {
         }
         let instances = self.in_service(true);
         // Provisioning protects instances too, as it turns Capacity Rebalancing off.
-        if !instances.is_empty() {
+        // A selftest's protection stays, since it is there to show that EKS leaves it alone.
+        if !instances.is_empty() && self.offering.group != SELFTEST_GROUP {
             self.memory.protected_at.get_or_insert(self.now);
         }
         let Some(protected_at) = self.memory.protected_at else { return };
